@@ -1,0 +1,63 @@
+"""One value that says everything the forward function needs to know about a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nextoken.rotary import Rotary
+
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    centre: bool  # subtract the mean first (LayerNorm) or not (RMSNorm)
+    epsilon: float
+    gain: bool = True
+    bias: bool = False
+    gain_offset: float = 0.0  # the stored gain is applied as gain_offset + gain
+    epsilon_outside: bool = False  # std + epsilon, not sqrt(variance + epsilon)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_width: int
+    scale: float  # multiplies the scores
+    rotary: Rotary | None = None
+    window: int | None = None  # a token sees this many positions, its own included
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # each head's query and key pass through the model's norm
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    width: int
+    activation: Activation
+    gated: bool = False
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    mixer: Attention  # moves information between positions
+    mlp: FeedForward  # works on each position alone
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    vocabulary: int  # rows of the embedding, which may be more than the tokenizer has tokens
+    width: int
+    context: int
+    blocks: tuple[Block, ...]
+    norm: Norm
+    # "pre": norm, sublayer, add. "post": sublayer, add, norm, and no final norm.
+    # "sandwich": as "pre", and each sublayer's output is normed too. "parallel": both sublayers read the block's input.
+    layout: Literal["pre", "post", "sandwich", "parallel"] = "pre"
+    positions: Literal["learned", "sinusoidal"] | None = None  # a table added to the embedding
+    tied: bool = False  # the head is the embedding
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each sublayer's output
+    logit_scale: float = 1.0

@@ -1,0 +1,1 @@
+"""Back ends replay a plan: `reference` in plain NumPy, `cpu` in threaded vector kernels."""

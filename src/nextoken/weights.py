@@ -1,0 +1,73 @@
+"""Weights as a checkpoint hands them to a back end: named, lazy, and read a few rows at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nextoken.arrays import Array, Floats
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How integer codes stand for weights. Along a row, each `group` of codes shares a scale:
+
+        weight = scale · (code − 2^(bits − 1))        or, with `minimum`,        scale · code − minimum
+
+    A scale or minimum is a float16. With `span`, it is an int8 times a float16 that `span` weights share.
+    """
+
+    bits: int  # 4, 5, 6 or 8
+    group: int  # 16, 32 or 64
+    minimum: bool = False
+    span: int | None = None
+
+    @property
+    def zero(self) -> int:
+        return 0 if self.minimum else 1 << (self.bits - 1)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Rows of quantised weights. The last axis of `factors` and `steps` is (scale,) or (scale, minimum)."""
+
+    grid: Grid
+    codes: Array  # uint8 [rows, width]
+    factors: Array  # float16 [rows, width / (span or group), 1 or 2]
+    steps: Array | None = None  # int8 [rows, width / group, 1 or 2], with a span
+
+    def values(self) -> Floats:
+        rows, grid = len(self.codes), self.grid
+        terms = self.factors.astype(np.float32)
+        if self.steps is not None:
+            terms = np.repeat(terms, self.steps.shape[1] // terms.shape[1], axis=1) * self.steps
+        groups = (self.codes.reshape(rows, -1, grid.group).astype(np.float32) - grid.zero) * terms[..., :1]
+        values: Floats = (groups - terms[..., 1:] if grid.minimum else groups).reshape(rows, -1)
+        return values
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One weight. A matrix is [outputs, inputs], or [rows, width] for a table.
+
+    `read(start, stop)` gives those rows of the first axis: `Codes` if `stored` is a `Grid`, else an array of
+    that dtype. It is safe to call from several threads, and leaves nothing resident beyond what it returns.
+    """
+
+    shape: tuple[int, ...]
+    stored: str | Grid  # "float32", "float16" or "bfloat16"
+    read: Callable[[int, int], Array | Codes]
+
+    def floats(self, start: int = 0, stop: int | None = None) -> Floats:
+        rows = self.read(start, self.shape[0] if stop is None else stop)
+        return rows.values() if isinstance(rows, Codes) else rows.astype(np.float32, copy=False)
+
+    @staticmethod
+    def holding(array: Array) -> "Tensor":
+        return Tensor(array.shape, array.dtype.name, lambda start, stop: array[start:stop])
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: Mapping[str, Tensor]  # by the names in `Plan.weights`
+    fingerprint: str | None = None  # changes whenever the stored bytes may have; None is never cached on disk
