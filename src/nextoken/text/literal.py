@@ -1,0 +1,115 @@
+"""Keeps a special token's text literal when a message holds it, so that a message cannot end a turn or forge a role.
+
+Before the template runs, a mark goes in after the first character of each such text. Afterwards, the special tokens
+that do not start at a marked character are the template's own. They are swapped for secret stand-ins, and the whole
+goes through a twin of the tokenizer that knows the stand-ins and reads special tokens as ordinary text.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import tokenizers
+
+from nextoken.errors import PromptError
+
+_PRIVATE_USE = range(0xE000, 0xF900)
+
+
+class LiteralText:
+    def __init__(self, inner: tokenizers.Tokenizer, special: Mapping[int, tokenizers.AddedToken]) -> None:
+        self._inner = inner
+        self._special = special
+        self._ids = {token.content: id for id, token in special.items()}
+        self._lengths = sorted({len(text) for text in self._ids}, reverse=True)
+        self._secret = os.urandom(16).hex()
+
+    def mark(self, values: Any, template: str) -> tuple[Any, str | None]:
+        """A marked copy of a template's inputs, and the mark; or the inputs and None, if they need no mark."""
+        suspects: list[int] = []
+
+        def look(text: str) -> str:
+            suspects.extend(self._suspects(text))
+            return text
+
+        _map_text(values, look)
+        if not suspects:
+            return values, None
+        mark = _unused_character(template + json.dumps(values, ensure_ascii=False))
+
+        def insert(text: str) -> str:
+            cuts = [start + 1 for start in self._suspects(text)]
+            return mark.join(text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+
+        return _map_text(values, insert), mark
+
+    def encode(self, marked: str, mark: str) -> list[int]:
+        """The ids of what a template made of marked inputs."""
+        parts = marked.replace(f"\\u{ord(mark):04x}", mark).split(mark)  # printing a dict escapes the mark
+        literal = {end - 1 for end in accumulate(map(len, parts[:-1]))}
+        text = "".join(parts)
+        pieces, done = [], 0
+        for start in self._openings(text):
+            if start >= done and start not in literal and (token := self._token_at(text, start)):
+                pieces += [text[done:start], self._stand_in(self._ids[token])]
+                done = start + len(token)
+        twin, real_ids = self._twin
+        ids = twin.encode_batch_fast(["".join(pieces) + text[done:]], add_special_tokens=False)[0].ids
+        return [real_ids.get(id, id) for id in ids]
+
+    def _suspects(self, text: str) -> list[int]:
+        """Where a special token starts, or would start if the next text that the template writes finished it."""
+        end = len(text.rstrip())
+        return [
+            start
+            for start in self._openings(text)
+            if self._token_at(text, start)
+            or (0 < end - start < self._lengths[0] and any(token.startswith(text[start:end]) for token in self._ids))
+        ]
+
+    def _openings(self, text: str) -> list[int]:
+        return [match.start() for match in self._first_characters.finditer(text)] if self._ids else []
+
+    def _token_at(self, text: str, start: int) -> str | None:
+        return next((token for n in self._lengths if (token := text[start : start + n]) in self._ids), None)
+
+    def _stand_in(self, id: int) -> str:
+        return f"<{self._secret} {id}>"
+
+    @cached_property
+    def _first_characters(self) -> re.Pattern[str]:
+        return re.compile("|".join({re.escape(token[0]) for token in self._ids}))
+
+    @cached_property
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
+        twin = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        twin.encode_special_tokens = True
+        twin.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._stand_in(id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+                for id, token in self._special.items()
+            ]
+        )
+        return twin, {twin.token_to_id(self._stand_in(id)): id for id in self._special}
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _unused_character(text: str) -> str:
+    used = set(map(ord, set(text))) | {int(code, 16) for code in re.findall(r"\\u([ef][0-9a-f]{3})", text)}
+    for code in _PRIVATE_USE:
+        if code not in used:
+            return chr(code)
+    raise PromptError("The messages hold a special token's text and every private-use character. Remove one of them.")
