@@ -1,0 +1,44 @@
+"""Find a model, check it, and hand over its weights unread. Nothing in a checkpoint is ever run."""
+
+import os
+from pathlib import Path
+
+from nextoken.checkpoint.folder import open_folder
+from nextoken.checkpoint.opened import Checkpoint
+from nextoken.errors import CheckpointError
+from nextoken.families import toy
+from nextoken.text.tokenizer import Tokenizer
+from nextoken.transformer import forward
+from nextoken.weights import Tensor, Weights
+
+__all__ = ["Checkpoint", "open_checkpoint"]
+
+_SOURCES = "Give a hub id (owner/name or owner/name:QUANT), a model's folder, a .gguf file, or toy."
+
+
+def open_checkpoint(source: str | os.PathLike[str], context: int | None = None) -> Checkpoint:
+    """`source` is "toy", a folder, a GGUF file or a hub id.
+
+    `context` only chooses between LongRoPE's two sets of factors; applying the limit is left to the caller.
+    """
+    if source == "toy":
+        return _open_toy()
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise CheckpointError(f"{source!r} does not name a model. {_SOURCES}")
+    name = os.fspath(source)
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return open_folder(path, name, context)
+
+    from nextoken.checkpoint.hub import Repository
+
+    repository = Repository.parse(source) if isinstance(source, str) else None
+    if repository is None:
+        raise CheckpointError(f"There is no file or folder {name}. {_SOURCES}")
+    return open_folder(repository.folder(), name, context)
+
+
+def _open_toy() -> Checkpoint:
+    weights = Weights({name: Tensor.holding(array) for name, array in toy.weights().items()})
+    tokenizer = Tokenizer.from_words(toy.WORDS, toy.END)
+    return Checkpoint("toy", toy.ARCHITECTURE, forward(toy.ARCHITECTURE), weights, tokenizer)

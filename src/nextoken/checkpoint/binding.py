@@ -1,0 +1,117 @@
+"""Match a plan's weights to a checkpoint's tensors by a family's table, checking every name, shape and type."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from nextoken.architecture import Architecture
+from nextoken.arrays import Array
+from nextoken.checkpoint import stored
+from nextoken.checkpoint.stored import Encoding, Entry
+from nextoken.errors import CheckpointError
+from nextoken.families.family import Stored, TensorTable
+from nextoken.plan import Linear, Plan
+from nextoken.transformer import forward
+from nextoken.weights import Tensor, Weights
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_COMPARED_BYTES = 1 << 19
+
+
+def bind(
+    model: Architecture, table: TensorTable, entries: Mapping[str, Entry], origin: str
+) -> tuple[Architecture, Plan, Weights]:
+    """`entries` are by their names without a prefix. The architecture comes back untied if the tensors say so."""
+    layouts = {module: Stored(place) if isinstance(place, str) else place for module, place in table.items()}
+    entries = dict(entries)
+    embed, head = (f"{layouts[module].name}.weight" for module in ("embed", "unembed"))
+    if model.tied and head in entries:
+        if _same(entries.setdefault(embed, entries[head]), entries[head]):
+            del entries[head]
+        else:  # a head that was trained apart outranks the config, as in transformers
+            model = replace(model, tied=False)
+
+    plan = forward(model)
+    heads = {name: op.shape[0] for op in plan.ops if isinstance(op, Linear) for name in (op.weight, op.bias) if name}
+    tensors: dict[str, Tensor] = {}
+    files = {entry.file.identity for entry in entries.values()}
+    for name, (layout, members) in _sources(plan, layouts).items():
+        if name not in entries:
+            raise CheckpointError(f"{origin} has no tensor {name}, which its config calls for. Is a file incomplete?")
+        shapes = [plan.weights[member] for member in members]
+        views = _views(entries.pop(name), layout, shapes, heads.get(members[0], 1))
+        tensors.update(zip(members, views, strict=True))
+    _refuse_spare(entries, layouts.values())
+    fingerprint = xxhash.xxh3_128_hexdigest(ascii((sorted(files), layouts, plan.weights, heads)).encode())
+    return model, plan, Weights({name: tensors[name] for name in plan.weights}, fingerprint)
+
+
+def _sources(plan: Plan, layouts: Mapping[str, Stored]) -> dict[str, tuple[Stored, list[str]]]:
+    """Each stored tensor's name → its layout, and the plan's weights that it holds, in the table's order."""
+    rank = {module: index for index, module in enumerate(layouts)}
+    modules = {weight: _NUMBER.sub("*", weight).removesuffix(".gain").removesuffix(".bias") for weight in plan.weights}
+    sources: dict[str, tuple[Stored, list[str]]] = {}
+    for weight in sorted(modules, key=lambda weight: rank[modules[weight]]):
+        layout = layouts[modules[weight]]
+        suffix = "" if layout.bare else ".bias" if weight.endswith(".bias") else ".weight"
+        name = layout.name.replace("*", "{}").format(*_NUMBER.findall(weight)) + suffix
+        sources.setdefault(name, (layout, []))[1].append(weight)
+    return sources
+
+
+def _views(entry: Entry, layout: Stored, shapes: list[tuple[int, ...]], heads: int) -> list[Tensor]:
+    """One stored tensor as the one or more weights that are stacked in it."""
+    heights = [shape[0] for shape in shapes]
+    whole = (sum(heights), *shapes[0][1:])
+    transposed = layout.transposed and len(whole) == 2
+    entry = _shaped(entry, whole[::-1] if transposed else whole)
+    spans = [range(sum(heights[:index]), sum(heights[: index + 1])) for index in range(len(heights))]
+    if transposed:
+        return [stored.columns(entry, _encoding(entry), span) for span in spans]
+    orders: list[range] | list[Array] = spans
+    if layout.per_head:
+        by_head = np.arange(whole[0]).reshape(heads, -1)
+        orders = [by_head[:, span.start // heads : span.stop // heads].ravel() for span in spans]
+    elif layout.paired:
+        orders = [np.arange(span.start, span.stop).reshape(heads, -1, 2).swapaxes(1, 2).ravel() for span in spans]
+    return [stored.rows(entry, _encoding(entry), order) for order in orders]
+
+
+def _shaped(entry: Entry, shape: tuple[int, ...]) -> Entry:
+    """Axes of length one do not change the bytes, so they may differ."""
+    if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
+        raise CheckpointError(
+            f"{entry.file.path}: tensor {entry.name} has shape {list(entry.shape)}, but the config calls for "
+            f"{list(shape)}. The config and the weights must come from the same model."
+        )
+    return replace(entry, shape=shape)
+
+
+def _encoding(entry: Entry) -> Encoding:
+    if isinstance(entry.encoding, str):
+        raise CheckpointError(
+            f"{entry.file.path}: tensor {entry.name} is of type {entry.encoding}, which nextoken does not read. "
+            "Use the model's float32, float16 or bfloat16 weights, or a common GGUF type such as Q8_0."
+        )
+    return entry.encoding
+
+
+def _refuse_spare(unused: Mapping[str, Entry], layouts: Iterable[Stored]) -> None:
+    """Buffers and vision towers are passed over. A further layer or bias means that the config is another model's."""
+    known = {layout.name + suffix for layout in layouts for suffix in ("", ".weight", ".bias")}
+    for name, entry in unused.items():
+        if _NUMBER.sub("*", name) in known:
+            raise CheckpointError(
+                f"{entry.file.path} holds the tensor {entry.name}, which the config has no place for. "
+                "The config and the weights must come from the same model."
+            )
+
+
+def _same(a: Entry, b: Entry) -> bool:
+    if a is b or (a.shape, a.encoding) != (b.shape, b.encoding):
+        return a is b
+    pieces = ((at, min(_COMPARED_BYTES, a.size - at)) for at in range(0, a.size, _COMPARED_BYTES))
+    return all(np.array_equal(a.file.read(a.offset + at, n), b.file.read(b.offset + at, n)) for at, n in pieces)

@@ -1,0 +1,98 @@
+"""Reading a checkpoint's files.
+
+Weights are copied out with positioned reads, not mapped: a map counts towards the process's memory, and kills
+the process if the file shrinks.
+"""
+
+import json
+import os
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from nextoken.arrays import Array
+from nextoken.errors import CheckpointError
+from nextoken.families.config import Config
+
+REFETCH = "Download or copy it again."
+LARGEST_JSON = 64 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class File:
+    """An open file that any thread may read, and that notices being changed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing. {REFETCH}")
+        try:
+            self._stream = path.open("rb", buffering=0)
+        except OSError as error:
+            raise CheckpointError(f"Cannot open {path}: {error.strerror}.") from error
+        weakref.finalize(self, self._stream.close)
+        self._seeking = threading.Lock()
+        status = os.fstat(self._stream.fileno())
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.identity = (str(path.resolve()), self.size, status.st_ino, self._modified, status.st_ctime_ns)
+        if self.head(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` beside it.")
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, or all of a shorter file."""
+        return self.read(0, min(size, self.size)).tobytes()
+
+    def read(self, offset: int, size: int) -> Array:
+        return self.read_runs(offset, size, 1, size)[0]
+
+    def read_runs(self, offset: int, size: int, count: int, stride: int) -> Array:
+        """uint8 [count, size]: runs of bytes that start `stride` apart."""
+        runs = np.empty((count, size), np.uint8)
+        flat = runs.reshape(-1).data
+        if size == stride:
+            size, count = size * count, 1
+        try:
+            for run in range(count):
+                self._fill(flat[run * size : (run + 1) * size], offset + run * stride)
+            status = os.fstat(self._stream.fileno())
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise self._changed()
+        return runs
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is damaged: {problem}. {REFETCH}")
+
+    def cut_off(self, needed: int) -> CheckpointError:
+        return CheckpointError(f"{self.path} is cut off: it has {self.size:,} bytes and needs {needed:,}. {REFETCH}")
+
+    def _fill(self, target: memoryview, offset: int) -> None:
+        while target:
+            if hasattr(os, "preadv"):
+                got = os.preadv(self._stream.fileno(), [target], offset)
+            else:
+                with self._seeking:
+                    self._stream.seek(offset)
+                    got = self._stream.readinto(target)
+            if not got:
+                raise self._changed()
+            target, offset = target[got:], offset + got
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} changed after it was opened. Load the model again.")
+
+
+def read_config(path: Path, context: int | None = None) -> Config:
+    file = File(path)
+    if file.size > LARGEST_JSON:
+        raise file.damaged(f"it has {file.size:,} bytes, and the limit for settings is {LARGEST_JSON:,}")
+    try:
+        values = json.loads(file.head(file.size))
+    except (ValueError, RecursionError) as error:
+        raise file.damaged(f"it is not JSON ({error})") from error
+    if not isinstance(values, dict):
+        raise file.damaged("it does not hold a JSON object")
+    return Config(values, str(path), context)

@@ -1,0 +1,90 @@
+"""A folder as transformers saves it: config.json, safetensors files and a tokenizer."""
+
+import json
+from pathlib import Path
+
+import safetensors
+
+from nextoken import families
+from nextoken.checkpoint.binding import bind
+from nextoken.checkpoint.files import LARGEST_JSON, File, read_config
+from nextoken.checkpoint.opened import Checkpoint
+from nextoken.checkpoint.stored import FLOATS, Entry
+from nextoken.errors import CheckpointError
+from nextoken.text.tokenizer import Tokenizer
+
+CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
+    if not (folder / CONFIG).exists():
+        raise CheckpointError(f"{name} has no {CONFIG}. Give the folder that holds it, or the path of a .gguf file.")
+    config = read_config(folder / CONFIG, context)
+    family, model = families.recognise(config)
+    entries = {
+        _without_prefix(entry.name, family.prefixes): entry
+        for path in weight_files(folder)
+        for entry in _entries(File(path))
+    }
+    if not entries:
+        raise CheckpointError(
+            f"{name} has no weights in {WEIGHTS}. nextoken does not open pickle files such as pytorch_model.bin, "
+            "because they can run code: save the model with transformers' save_pretrained, which writes safetensors."
+        )
+    model, plan, weights = bind(model, family.tensors, entries, name)
+
+    configs = [config, families.text_settings(family, config)]
+    if (folder / GENERATION).exists():
+        configs.append(read_config(folder / GENERATION))
+
+    def ids(key: str) -> list[int]:  # configs often carry placeholders such as -1, or a larger model's ids
+        return [token for each in configs for token in each.ids(key) if 0 <= token < model.vocabulary]
+
+    tokenizer = Tokenizer.from_folder(
+        folder, start_id=next(iter(ids("bos_token_id")), None), end_ids=tuple(dict.fromkeys(ids("eos_token_id")))
+    )
+    return Checkpoint(name, model, plan, weights, tokenizer)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The one file of weights, or the shards that the index lists."""
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        return []
+    index = read_config(folder / INDEX)
+    shards = sorted(set(map(str, index.section("weight_map").values.values())))
+    for shard in shards:
+        if Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise index.error(f"the shard {shard!r:.80} is not a safetensors file in the same folder")
+    return [folder / shard for shard in shards]
+
+
+def _entries(file: File) -> list[Entry]:
+    """The library checks the header, but does not tell where tensors lie, so the header is then read for that."""
+    start = 8 + int.from_bytes(file.head(8), "little")
+    if start > LARGEST_JSON or file.head(9)[8:] not in (b"{", b""):
+        raise file.damaged("it does not start with a safetensors header")
+    if start > file.size:
+        raise file.cut_off(start)
+    try:
+        header = json.loads(file.head(start)[8:])
+        header.pop("__metadata__", None)
+        end = start + max((item["data_offsets"][1] for item in header.values()), default=0)
+        if end > file.size:
+            raise file.cut_off(end)
+        with safetensors.safe_open(file.path, "numpy"):
+            pass
+    except (ValueError, LookupError, TypeError, RecursionError, OSError, safetensors.SafetensorError) as error:
+        raise file.damaged(f"its header cannot be read ({error})") from error
+    entries = []
+    for name, item in header.items():
+        first, last = item["data_offsets"]
+        encoding = FLOATS.get(item["dtype"], item["dtype"])
+        entries.append(Entry(file, name, start + first, last - first, tuple(item["shape"]), encoding))
+    return entries
+
+
+def _without_prefix(name: str, prefixes: tuple[str, ...]) -> str:
+    return next((name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)), name)

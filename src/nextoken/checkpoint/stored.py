@@ -1,0 +1,80 @@
+"""A tensor as it lies in a file, and the views that give a back end its rows in the plan's order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import ml_dtypes
+import numpy as np
+
+from nextoken.arrays import Array
+from nextoken.checkpoint.files import File
+from nextoken.weights import Codes, Grid, Tensor
+
+_BAND = 64  # stored rows that are transposed together, so that they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How bytes stand for weights: every `weights` of them take `size` bytes."""
+
+    name: str
+    stored: str | Grid
+    weights: int
+    size: int
+    decode: Callable[[Array], Array | Codes]  # from uint8 [rows, bytes]
+
+
+def _plain(dtype: type) -> Encoding:
+    kind = np.dtype(dtype)
+    return Encoding(kind.name, kind.name, 1, kind.itemsize, lambda raw: raw.view(kind))
+
+
+FLOATS = {"F32": _plain(np.float32), "F16": _plain(np.float16), "BF16": _plain(ml_dtypes.bfloat16)}
+FLOATS["F64"] = Encoding("float64", "float32", 1, 8, lambda raw: raw.view(np.float64).astype(np.float32))
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: File
+    name: str
+    offset: int
+    size: int  # in bytes
+    shape: tuple[int, ...]
+    encoding: Encoding | str  # only the name of a type that cannot be read
+
+
+def rows(entry: Entry, encoding: Encoding, order: range | Array) -> Tensor:
+    """The stored rows that `order` lists."""
+    row_shape = entry.shape[1:]
+    size = prod(row_shape) // encoding.weights * encoding.size
+
+    def read(start: int, stop: int) -> Array | Codes:
+        wanted = order[start:stop]
+        if isinstance(wanted, range) or not len(wanted):
+            first = wanted[0] if len(wanted) else 0
+            raw = entry.file.read_runs(entry.offset + first * size, size, len(wanted), size)
+        else:
+            first, last = int(wanted.min()), int(wanted.max())
+            raw = entry.file.read_runs(entry.offset + first * size, size, last + 1 - first, size)[wanted - first]
+        decoded = encoding.decode(raw)
+        return decoded if isinstance(decoded, Codes) else decoded.reshape(len(wanted), *row_shape)
+
+    return Tensor((len(order), *row_shape), encoding.stored, read)
+
+
+def columns(entry: Entry, encoding: Encoding, order: range) -> Tensor:
+    """The stored columns that `order` lists, as rows. Only their own bytes are read."""
+    height, stride = entry.shape[0], entry.shape[1] * encoding.size
+
+    def read(start: int, stop: int) -> Array:
+        wanted = order[start:stop]
+        offset = entry.offset + wanted.start * encoding.size
+        stored = encoding.decode(entry.file.read_runs(offset, len(wanted) * encoding.size, height, stride))
+        assert not isinstance(stored, Codes), "quantised matrices are never stored transposed"
+        turned = np.empty(stored.shape[::-1], stored.dtype)
+        for band in range(0, height, _BAND):
+            turned[:, band : band + _BAND] = stored[band : band + _BAND].T
+        return turned
+
+    return Tensor((len(order), height), encoding.stored, read)

@@ -1,0 +1,53 @@
+"""One short file for each kind of model: its settings as an `Architecture`, and the names of its tensors."""
+
+from nextoken.architecture import Architecture
+from nextoken.families import gemma3, gpt2, granite, llama, mistral, neox, phi3, qwen, smollm3
+from nextoken.families.config import Config
+from nextoken.families.family import Family
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        gemma3.GEMMA3,
+        gemma3.GEMMA3_TEXT,
+        gpt2.GPT2,
+        granite.GRANITE,
+        llama.LLAMA,
+        mistral.MISTRAL,
+        neox.NEOX,
+        phi3.PHI3,
+        qwen.QWEN2,
+        qwen.QWEN3,
+        smollm3.SMOLLM3,
+    )
+}
+
+
+def recognise(config: Config) -> tuple[Family, Architecture]:
+    """What a config.json describes, or a refusal that names the setting in the way."""
+    _refuse_code(config)
+    family = config.choice("model_type", FAMILIES)
+    classes = config.values.get("architectures") or []
+    for name in classes if isinstance(classes, list) else [classes]:
+        if str(name).lower() not in map(str.lower, family.classes):
+            raise config.error(f"architectures has {name!r:.80}; of that family nextoken runs {family.classes[0]}")
+    if quantised := config.section("quantization_config").values or config.section("quantization").values:
+        raise config.error(
+            f"the weights are quantised ({quantised.get('quant_method', quantised)!r:.80}) in a form that nextoken "
+            "does not read. Load the original model with precision q8 or q4, or a GGUF file"
+        )
+    return family, family.architecture(text_settings(family, config).over(family.defaults))
+
+
+def text_settings(family: Family, config: Config) -> Config:
+    """The language model's own settings. Those of a multimodal model fall back on the outer ones."""
+    return config.section(family.section).over(config.values) if family.section else config
+
+
+def _refuse_code(config: Config) -> None:
+    family = FAMILIES.get(str(config.values.get("model_type")))
+    if config.values.get("auto_map") and not (family and family.ships_code):
+        raise config.error(
+            f"this {config.values.get('model_type')!r:.80} model is defined by code in its repository (auto_map), and "
+            "nextoken never runs a checkpoint's code. Choose a model of a built-in family"
+        )

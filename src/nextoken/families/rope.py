@@ -1,0 +1,93 @@
+"""Rotary settings, in either of the forms that transformers writes, to a `Rotary`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from nextoken import rotary
+from nextoken.families.config import Config
+from nextoken.rotary import Rotary
+
+_TRAINED = "original_max_position_embeddings"
+_SHARED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+
+
+def settings(config: Config) -> Config:
+    """Everything rotary in one place: `rope_parameters`, or the older `rope_scaling` with `rope_theta` beside it."""
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    beside = {key: config.values[key] for key in _SHARED if config.has(key)}
+    implied = {"rope_type": rope.values.get("type", "default"), _TRAINED: beside.get("max_position_embeddings")}
+    overriding = {_TRAINED: config.values[_TRAINED]} if config.has(_TRAINED) else {}
+    return replace(rope, values={**implied, **beside, **rope.values, **overriding})
+
+
+def read(rope: Config, head_width: int, partial: bool = False) -> Rotary:
+    """With `partial`, the family lets `partial_rotary_factor` leave part of each head unturned."""
+    share = rope.number("partial_rotary_factor", 1.0)
+    if share > 1 or (share < 1 and not partial):
+        rope.refuse("partial_rotary_factor")
+    width = int(head_width * share)
+    if width < 2 or width % 2:
+        raise rope.error(f"rotary positions turn pairs of dimensions, but each head has {width} to turn")
+    return rope.choice("rope_type", _KINDS)(rope, rope.number("rope_theta", 10_000.0, above=1), width)
+
+
+def context(rope: Config) -> int:
+    """The positions that the model can use."""
+    stated = rope.count("max_position_embeddings")
+    kind = rope.choice("rope_type", _KINDS)
+    if kind is _yarn:  # YaRN is switched on by adding a factor, usually without raising the stated limit
+        return max(stated, min(int(_stretch(rope) * rope.count(_TRAINED)), 2**31 - 1))
+    if kind is _longrope and not _wants_long(rope):
+        return min(stated, rope.count(_TRAINED))
+    return stated
+
+
+def _default(rope: Config, base: float, width: int) -> Rotary:
+    return Rotary.geometric(base, width)
+
+
+def _linear(rope: Config, base: float, width: int) -> Rotary:
+    return Rotary.geometric(base, width).slowed(rope.number("factor"))
+
+
+def _llama3(rope: Config, base: float, width: int) -> Rotary:
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor", above=low)
+    return rotary.llama3(Rotary.geometric(base, width), rope.number("factor"), rope.count(_TRAINED), low, high)
+
+
+def _yarn(rope: Config, base: float, width: int) -> Rotary:
+    factor = _stretch(rope)
+    gain = rotary.yarn_gain(factor)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        gain = rotary.yarn_gain(factor, rope.number("mscale")) / rotary.yarn_gain(factor, rope.number("mscale_all_dim"))
+    low, high, whole = rope.number("beta_slow", 1), rope.number("beta_fast", 32), rope.flag("truncate", True)
+    gain = rope.number("attention_factor", gain)
+    return rotary.yarn(base, width, factor, rope.count(_TRAINED), low, high, whole, gain)
+
+
+def _longrope(rope: Config, base: float, width: int) -> Rotary:
+    rope.refuse("short_mscale", "long_mscale")
+    factors = rope.numbers("long_factor" if _wants_long(rope) else "short_factor", width // 2)
+    gain = rope.number("attention_factor", rotary.longrope_gain(_stretch(rope), rope.count(_TRAINED, least=2)))
+    return Rotary.geometric(base, width).slowed(factors, gain)
+
+
+def _wants_long(rope: Config) -> bool:
+    """Cached keys cannot change factors in mid-text, so the long ones wait until a long context is asked for."""
+    return rope.context is not None and rope.context > rope.count(_TRAINED)
+
+
+def _stretch(rope: Config) -> float:
+    return rope.number("factor", rope.count("max_position_embeddings") / rope.count(_TRAINED))
+
+
+_KINDS: dict[str, Callable[[Config, float, int], Rotary]] = {
+    "default": _default,
+    "dynamic": _default,  # it differs only past max_position_embeddings, where the context ends
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
+}
