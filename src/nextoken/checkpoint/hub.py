@@ -15,7 +15,9 @@ from nextoken.checkpoint.files import read_config
 from nextoken.checkpoint.folder import CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS, weight_files
 from nextoken.errors import CheckpointError
 
-_ID = re.compile(r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w-]*([./]\w[\w-]*)*))?(:(?P<quant>\w[\w.-]*))?", re.A)
+_ID = re.compile(
+    r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w-]*([./]\w[\w-]*)*))?(:(?P<quant>\w[\w.-]*))?", re.A
+)
 _TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "special_tokens_map.json")
 _SMALL_FILES = (CONFIG, GENERATION, INDEX, *_TOKENIZER_FILES, "chat_template.jinja", "chat_template.json")
 
