@@ -1,0 +1,120 @@
+"""Small random checkpoints that transformers writes, and the comparison with what transformers computes from them."""
+
+import functools
+import json
+
+import numpy as np
+import tokenizers
+
+import nextoken
+
+SPECIAL = ["<s>", "</s>"]  # ids 256 and 257, after the bytes
+SIZES = {  # awkward on purpose: no size is a multiple of a vector's length
+    "vocab_size": 258,
+    "hidden_size": 60,
+    "intermediate_size": 76,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": None,
+}
+
+
+def write_tiny(folder, model_type, dtype="float32", shard_size="1GB", **settings):
+    """Save a random model with a byte tokenizer. `settings` go to its config, over `SIZES`; `...` leaves one out."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    given = settings if "text_config" in settings else SIZES | settings
+    config = transformers.AutoConfig.for_model(model_type, **{k: v for k, v in given.items() if v is not ...})
+    torch.manual_seed(0)
+    model = _model_class(config).from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1:  # large enough that attention is sharp and every term shows in the logits
+                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+            else:
+                parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def write_byte_tokenizer(folder):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def edit_json(path, **changes):
+    """Set keys of a JSON file; `...` removes one."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def in_float64(source):
+    """transformers' own model of a folder or hub id."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(source)
+    options = {"attn_implementation": "sdpa", "experts_implementation": "eager"}  # eager attention drops to float32
+    return _model_class(config).from_pretrained(source, dtype=torch.float64, **options).eval()
+
+
+def logits_of(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def assert_close(logits, expected):
+    """The promise of `exact`, at every position."""
+    assert logits.shape == expected.shape
+    for got, wanted in zip(logits.astype(np.float64), expected, strict=True):
+        np.testing.assert_array_less(np.abs(got - wanted).max(), 2e-3 + 3e-4 * np.abs(wanted).max())
+        np.testing.assert_array_less(np.abs(_log_softmax(got) - _log_softmax(wanted)).max(), 2e-3)
+
+
+def assert_matches_transformers(folder, backend, length=150, decoded=12, **options):
+    """Compare a prompt of `length` tokens in one piece, then its last `decoded` tokens fed singly from the cache."""
+    ids = random_ids(length)
+    expected = _expected(folder, length)
+    model = nextoken.load(folder, backend=backend, **options)
+    assert_close(model.logits(ids), expected)
+    assert_close(decode_logits(model, ids, decoded), expected[-decoded:])
+
+
+def decode_logits(model, ids, count):
+    """The logits after each of the last `count` ids, each from a step of its own."""
+    return np.stack([model.predict(ids[: stop + 1]).logits for stop in range(len(ids) - count, len(ids))])
+
+
+@functools.cache
+def _expected(folder, length):
+    return logits_of(in_float64(folder), random_ids(length))
+
+
+def _model_class(config):
+    import transformers
+
+    multimodal = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
+def _log_softmax(row):
+    row = row - row.max()
+    return row - np.log(np.exp(row).sum())
