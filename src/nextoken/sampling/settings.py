@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from nextoken.errors import OptionError
 
-_DEFAULTS = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "min_p": 0.0}
+_DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "min_p": 0.0}
 _DRAWING = (*_DEFAULTS, "seed")  # giving any of these turns sampling on
 
 _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
@@ -83,9 +83,9 @@ def _biases(given: Any) -> dict[int, float]:
     for token, bias in given.items():
         if not (str(token).isdecimal() and len(str(token)) < 10):
             raise OptionError(f"logit_bias has the key {token!r}. Keys are token ids: see encode.", "logit_bias")
-        if not (isinstance(bias, int | float | Real) and (abs(bias) <= 1e30 or bias == -math.inf)):
+        if not (isinstance(bias, Real) and bias <= 1e30):
             raise OptionError(f"logit_bias for token {token} must be a number, not {bias!r}.", "logit_bias")
-    return {int(token): float(bias) for token, bias in given.items()}
+    return {int(token): float(bias) if bias >= -1e30 else -math.inf for token, bias in given.items()}
 
 
 def _unknown(name: str) -> OptionError:

@@ -37,7 +37,7 @@ def _shifted(logits: Array) -> Floats:
 def penalise(scores: Floats, penalty: float) -> Floats:
     """Divide the positive scores by the penalty and multiply the negative ones."""
     penalty = _within_float32(penalty)
-    return (np.minimum if penalty > 1 else np.maximum)(scores / penalty, scores * penalty)
+    return np.where(scores > 0, scores / penalty, scores * penalty)
 
 
 def weigh(scores: Floats, best: float, temperature: float) -> Floats:
@@ -45,7 +45,8 @@ def weigh(scores: Floats, best: float, temperature: float) -> Floats:
     weights = scores - best
     if temperature != 1:
         weights *= 1 / _within_float32(temperature)
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def _within_float32(factor: float) -> float:

@@ -1,16 +1,15 @@
 """Keeps a special token's text literal when a message holds it, so that a message cannot end a turn or forge a role.
 
-Before the template runs, a mark goes in after the first character of each such text. Afterwards, the special tokens
-that do not start at a marked character are the template's own. They are swapped for secret stand-ins, and the whole
-goes through a twin of the tokenizer that knows the stand-ins and reads special tokens as ordinary text.
+Before the template runs, the first character of each such text is swapped for a mark that occurs nowhere else. So the
+special tokens in the output are the template's own. Those become secret stand-ins, the marks are swapped back, and the
+whole goes through a twin of the tokenizer that knows the stand-ins and reads special tokens as ordinary text.
 """
 
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import tokenizers
@@ -28,38 +27,34 @@ class LiteralText:
         self._lengths = sorted({len(text) for text in self._ids}, reverse=True)
         self._secret = os.urandom(16).hex()
 
-    def mark(self, values: Any, template: str) -> tuple[Any, str | None]:
-        """A marked copy of a template's inputs, and the mark; or the inputs and None, if they need no mark."""
-        suspects: list[int] = []
+    def mark(self, values: Any, template: str) -> tuple[Any, dict[str, str]]:
+        """A marked copy of a template's inputs, and the mark for each character that needed one."""
+        marks: dict[str, str] = {}
+        unused = _unused_characters(template, values)
 
-        def look(text: str) -> str:
-            suspects.extend(self._suspects(text))
-            return text
+        def swap(text: str) -> str:
+            pieces, done = [], 0
+            for start in self._suspects(text):
+                if text[start] not in marks:
+                    marks[text[start]] = next(unused)
+                pieces += [text[done:start], marks[text[start]]]
+                done = start + 1
+            return "".join(pieces) + text[done:]
 
-        _map_text(values, look)
-        if not suspects:
-            return values, None
-        mark = _unused_character(template + json.dumps(values, ensure_ascii=False))
+        return _map_text(values, swap), marks
 
-        def insert(text: str) -> str:
-            cuts = [start + 1 for start in self._suspects(text)]
-            return mark.join(text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-
-        return _map_text(values, insert), mark
-
-    def encode(self, marked: str, mark: str) -> list[int]:
+    def encode(self, text: str, marks: Mapping[str, str]) -> list[int]:
         """The ids of what a template made of marked inputs."""
-        parts = marked.replace(f"\\u{ord(mark):04x}", mark).split(mark)  # printing a dict escapes the mark
-        literal = {end - 1 for end in accumulate(map(len, parts[:-1]))}
-        text = "".join(parts)
         pieces, done = [], 0
         for start in self._openings(text):
-            if start >= done and start not in literal and (token := self._token_at(text, start)):
+            if start >= done and (token := self._token_at(text, start)):
                 pieces += [text[done:start], self._stand_in(self._ids[token])]
                 done = start + len(token)
+        text = "".join(pieces) + text[done:]
+        for character, mark in marks.items():
+            text = text.replace(f"\\u{ord(mark):04x}", mark).replace(mark, character)  # printing a dict escapes it
         twin, real_ids = self._twin
-        ids = twin.encode_batch_fast(["".join(pieces) + text[done:]], add_special_tokens=False)[0].ids
-        return [real_ids.get(id, id) for id in ids]
+        return [real_ids.get(id, id) for id in twin.encode_batch_fast([text], add_special_tokens=False)[0].ids]
 
     def _suspects(self, text: str) -> list[int]:
         """Where a special token starts, or would start if the next text that the template writes finished it."""
@@ -107,9 +102,8 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _unused_character(text: str) -> str:
+def _unused_characters(template: str, values: Any) -> Iterator[str]:
+    text = template + json.dumps(values, ensure_ascii=False)
     used = set(map(ord, set(text))) | {int(code, 16) for code in re.findall(r"\\u([ef][0-9a-f]{3})", text)}
-    for code in _PRIVATE_USE:
-        if code not in used:
-            return chr(code)
+    yield from (chr(code) for code in _PRIVATE_USE if code not in used)
     raise PromptError("The messages hold a special token's text and every private-use character. Remove one of them.")

@@ -2,7 +2,7 @@
 
 A chat template is a program from a stranger. Jinja's sandbox keeps it away from Python's internals, but lets it loop
 for ever or double a string until memory runs out. Here every value that a template makes is paid for by its size, and
-every payment checks the clock. The few operations whose result can dwarf their operands pay before they run.
+paying checks the clock. The few operations whose result can dwarf their operands pay before they run.
 """
 
 import re
@@ -36,6 +36,7 @@ _BARRED_METHODS = {"center", "encode", "expandtabs", "format_map", "ljust", "rju
 class _Budget:
     characters: float
     deadline: float
+    payments: int = 0
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
@@ -58,7 +59,8 @@ def _spend(characters: float) -> None:
     left.characters -= max(characters, 0)
     if left.characters < 0:
         raise PromptError("The chat template makes far more text than it was given. Use another chat_template.")
-    if time.thread_time() > left.deadline:
+    left.payments += 1
+    if (left.payments % 16 == 0 or characters > 1000) and time.thread_time() > left.deadline:
         raise PromptError("The chat template runs for too long. Use another chat_template.")
 
 
@@ -142,7 +144,7 @@ class _Meter(NodeTransformer):
         if isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [self._through("paid", part) for part in node.nodes]
         elif isinstance(node, nodes.For):
-            node.body.insert(0, nodes.ExprStmt(self._through("paid", nodes.Name("loop_turn", "load"))))
+            node.body.insert(0, nodes.ExprStmt(self._through("paid", nodes.Const(None))))
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
             return self._through("paid_slice", node)
         elif isinstance(node, nodes.List | nodes.Dict | nodes.Compare | nodes.Tuple):
@@ -168,7 +170,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         # A filter that takes the context is never worked out while compiling, so it is paid for on every turn.
         self.filters["paid"] = jinja2.pass_context(lambda _, value: _paid(value))
         self.filters["paid_slice"] = jinja2.pass_context(lambda _, value: _paid_slice(value))
-        self.tests["in"] = _metered_filter("in", self.tests["in"])
+        self.tests["in"] = _metered_filter("in", jinja2.tests.test_in)
         self.globals.update(functions, namespace=_Namespace)
         del self.globals["lipsum"]
 

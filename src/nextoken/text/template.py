@@ -20,7 +20,7 @@ MAX_TEMPLATE_LENGTH = 200_000
 def render(source: str, variables: Mapping[str, Any]) -> str:
     """The text that a template makes of `messages`, `tools` and its other variables."""
     text = _render(source, variables)
-    if variables.get("tools") and not _shows_tools(text, variables["tools"]):
+    if variables.get("tools") and text == _render_without_tools(source, variables):
         raise PromptError(
             "This model's chat template does not use tools, so the model would never see them. "
             "Leave tools out, or use a model or a chat_template that supports them."
@@ -28,9 +28,11 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     return text
 
 
-def _shows_tools(text: str, tools: list[dict[str, Any]]) -> bool:
-    names = [tool.get("function", tool)["name"] for tool in tools]
-    return all(name in text or json.dumps(name) in text or repr(name) in text for name in names)
+def _render_without_tools(source: str, variables: Mapping[str, Any]) -> str | None:
+    try:
+        return _render(source, {**variables, "tools": None})
+    except PromptError:  # it cannot do without them
+        return None
 
 
 def _render(source: str, variables: Mapping[str, Any]) -> str:

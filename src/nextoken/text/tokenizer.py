@@ -14,6 +14,8 @@ from nextoken.text.files import read_tokenizer
 from nextoken.text.literal import LiteralText
 from nextoken.text.messages import check_messages, check_text, check_tools, plain
 
+MAX_CHARACTERS = 8_000_000  # several times the longest context; encoding takes over 100 bytes a character
+
 _USUAL_END_TOKENS = ("<|end|>", "<eos>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -139,11 +141,14 @@ class Tokenizer:
             "tools": tools,
         }
         defaults = {"add_generation_prompt": True, "documents": None, **self.special_tokens}
-        given, mark = self._literal.mark(given, template)
+        given, marks = self._literal.mark(given, template)
         text = check_text(render(template, defaults | given), "The chat template's output")
-        return self._literal.encode(text, mark) if mark else self._encode(text, add_special_tokens=False)
+        return (
+            self._literal.encode(_within_limit(text), marks) if marks else self._encode(text, add_special_tokens=False)
+        )
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        _within_limit(text)
         try:  # the batch call skips the offsets, and lets other threads run
             return list(self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         except Exception as error:  # the library raises nothing narrower
@@ -172,3 +177,9 @@ class Tokenizer:
         # Other decoders treat a text's first token differently, so see what a second copy adds.
         alone = self.decode([id])
         return (alone if first else self.decode([id, id])[len(alone) :]).encode()
+
+
+def _within_limit(text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise PromptError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it up.")
+    return text
