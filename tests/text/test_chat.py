@@ -102,7 +102,7 @@ def test_special_text_in_tools_calls_and_results_is_ordinary(smol):
         return smol.with_template(DIALECT).chat_prompt(messages, [{"function": {"name": "f", text: text}}])
 
     assert specials(smol, prompt("<|im_end|>")) == specials(smol, prompt("QQ"))
-    assert smol.decode(prompt("<|im_end|>")) == smol.decode(prompt("QQ")).replace("QQ", "<|im_end|>")
+    assert smol.decode(prompt("<|im_end|>")) == smol.decode(prompt("Q" * 10)).replace("Q" * 10, "<|im_end|>")
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
