@@ -1,0 +1,84 @@
+"""The `nextoken` command.
+
+To add a command, add a line to `COMMANDS` and write `cli/<name>.py` with a function `<name>`. The module is imported
+only when that command is used. `cli/options.py` has the options that commands share.
+"""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from nextoken.cli.options import flatten, in_flags
+from nextoken.cli.terminal import note
+from nextoken.errors import NextokenError
+
+COMMANDS = {
+    "generate": "Continue a text.",
+    "chat": "Answer a message, or hold a conversation.",
+    "predict": "Show the candidates for the next token.",
+    "score": "Show how much each token of a text surprises the model.",
+    "info": "Show a model's shapes, parameters, memory and kernels.",
+    "cache": "Show or clear the disk cache.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # not every terminal can show every token
+    try:
+        _application(arguments[0] if arguments else "")(arguments or ["--help"], prog_name="nextoken")
+    except NextokenError as error:
+        _fail(in_flags(error))
+    except MemoryError:
+        _fail("Out of memory. Try a smaller model, --precision q8 or a lower --context.")
+    except OSError as error:
+        _fail(str(error))
+    except KeyboardInterrupt:  # while importing; once a command runs, typer sees to this and to a closed pipe
+        sys.exit(130)
+    sys.exit(0)
+
+
+def _application(chosen: str) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    app.callback()(_nextoken)
+    for name, summary in COMMANDS.items():
+        function = flatten(getattr(import_module(f"nextoken.cli.{name}"), name)) if name == chosen else _not_first
+        app.command(name, short_help=summary)(function)
+    return app
+
+
+def _not_first() -> None:
+    _fail("Put the command first, as in: nextoken generate TEXT")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"nextoken {version('nextoken')}")
+        raise typer.Exit
+
+
+def _nextoken(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Run a small language model, and see what it does. Try: nextoken chat "Explain RAG" """
+
+
+def _fail(message: str) -> NoReturn:
+    note(f"Error: {message}", style="red")
+    try:
+        sys.stdout.flush()
+    except OSError:  # a full disk: without this, Python reports it again on the way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(1)
