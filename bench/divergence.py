@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.subject import UnavailableError
+
 MAGIC = b"_logits_"
 FLOOR = 16.0  # log-probabilities under -FLOOR are left out of the sum
 LEVELS = 65535
@@ -84,7 +86,7 @@ def llama_divergence(baseline: Path, program: Path, gguf: Path, threads: int) ->
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     found = re.search(r"Mean +KLD: +(\S+).*Same top p: +(\S+)", result.stdout, re.DOTALL)
     if not found:
-        raise RuntimeError(f"{program} gave no KL divergence:\n{result.stderr[-1000:]}")
+        raise UnavailableError(f"{program} gave no KL divergence:\n{result.stderr[-1000:]}")
     return Divergence(float(found[1]), float(found[2]) / 100)
 
 
