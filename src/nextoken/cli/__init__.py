@@ -23,6 +23,7 @@ COMMANDS = {
     "predict": "Show the candidates for the next token.",
     "score": "Show how much each token of a text surprises the model.",
     "info": "Show a model's shapes, parameters, memory and kernels.",
+    "bench": "Time this machine, beside the most that it allows.",
     "cache": "Show or clear the disk cache.",
 }
 
