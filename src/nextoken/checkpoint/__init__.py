@@ -29,13 +29,23 @@ def open_checkpoint(source: str | os.PathLike[str], context: int | None = None) 
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return open_folder(path, name, context)
+    if os.path.isfile(path):
+        return _open_gguf(path, name, context)
 
     from nextoken.checkpoint.hub import Repository
 
     repository = Repository.parse(source) if isinstance(source, str) else None
-    if repository is None:
+    if repository is None or repository.id.endswith((".gguf", ".safetensors")):
         raise CheckpointError(f"There is no file or folder {name}. {_SOURCES}")
+    if repository.quant:
+        return _open_gguf(repository.gguf_file(repository.quant), name, context)
     return open_folder(repository.folder(), name, context)
+
+
+def _open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
+    from nextoken.checkpoint.gguf import open_gguf
+
+    return open_gguf(path, name, context)
 
 
 def _open_toy() -> Checkpoint:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import xxhash
 
 from nextoken.architecture import Architecture
-from nextoken.arrays import Array
+from nextoken.arrays import Array, Floats
 from nextoken.checkpoint import stored
 from nextoken.checkpoint.stored import Encoding, Entry
 from nextoken.errors import CheckpointError
@@ -22,9 +23,12 @@ _COMPARED_BYTES = 1 << 19
 
 
 def bind(
-    model: Architecture, table: TensorTable, entries: Mapping[str, Entry], origin: str
+    model: Architecture, table: TensorTable, entries: Mapping[str, Entry], origin: str, spares: bool = True
 ) -> tuple[Architecture, Plan, Weights]:
-    """`entries` are by their names without a prefix. The architecture comes back untied if the tensors say so."""
+    """`entries` are by their names without a prefix. The architecture comes back untied if the tensors say so.
+
+    With `spares`, tensors of modules that the table does not name, such as buffers and vision towers, are passed over.
+    """
     layouts = {module: Stored(place) if isinstance(place, str) else place for module, place in table.items()}
     entries = dict(entries)
     embed, head = (f"{layouts[module].name}.weight" for module in ("embed", "unembed"))
@@ -44,9 +48,14 @@ def bind(
         shapes = [plan.weights[member] for member in members]
         views = _views(entries.pop(name), layout, shapes, heads.get(members[0], 1))
         tensors.update(zip(members, views, strict=True))
-    _refuse_spare(entries, layouts.values())
+    _refuse_unused(entries, layouts.values(), spares)
     fingerprint = xxhash.xxh3_128_hexdigest(ascii((sorted(files), layouts, plan.weights, heads)).encode())
     return model, plan, Weights({name: tensors[name] for name in plan.weights}, fingerprint)
+
+
+def floats(entry: Entry) -> Floats:
+    """All of a tensor that is not one of the plan's weights."""
+    return stored.rows(entry, _encoding(entry), range(entry.shape[0])).floats()
 
 
 def _sources(plan: Plan, layouts: Mapping[str, Stored]) -> dict[str, tuple[Stored, list[str]]]:
@@ -96,16 +105,18 @@ def _encoding(entry: Entry) -> Encoding:
             f"{entry.file.path}: tensor {entry.name} is of type {entry.encoding}, which nextoken does not read. "
             "Use the model's float32, float16 or bfloat16 weights, or a common GGUF type such as Q8_0."
         )
+    if prod(entry.shape[1:]) % entry.encoding.weights:
+        raise entry.file.damaged(f"tensor {entry.name} is of type {entry.encoding.name}, which is only for matrices")
     return entry.encoding
 
 
-def _refuse_spare(unused: Mapping[str, Entry], layouts: Iterable[Stored]) -> None:
-    """Buffers and vision towers are passed over. A further layer or bias means that the config is another model's."""
+def _refuse_unused(unused: Mapping[str, Entry], layouts: Iterable[Stored], spares: bool) -> None:
+    """A further layer or bias means that the config is another model's."""
     known = {layout.name + suffix for layout in layouts for suffix in ("", ".weight", ".bias")}
     for name, entry in unused.items():
-        if _NUMBER.sub("*", name) in known:
+        if not spares or _NUMBER.sub("*", name) in known:
             raise CheckpointError(
-                f"{entry.file.path} holds the tensor {entry.name}, which the config has no place for. "
+                f"{entry.file.path} holds the tensor {entry.name!r:.120}, which the config has no place for. "
                 "The config and the weights must come from the same model."
             )
 

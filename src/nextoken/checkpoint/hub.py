@@ -11,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from nextoken import families
+from nextoken.checkpoint import gguf_names
 from nextoken.checkpoint.files import read_config
 from nextoken.checkpoint.folder import CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS, weight_files
 from nextoken.errors import CheckpointError
@@ -19,7 +20,8 @@ _ID = re.compile(
     r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w-]*([./]\w[\w-]*)*))?(:(?P<quant>\w[\w.-]*))?", re.A
 )
 _TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "special_tokens_map.json")
-_SMALL_FILES = (CONFIG, GENERATION, INDEX, *_TOKENIZER_FILES, "chat_template.jinja", "chat_template.json")
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja")
+_SMALL_FILES = (CONFIG, GENERATION, INDEX, *_TOKENIZER_FILES, *_TEMPLATE_FILES)
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,20 @@ class Repository:
             return cached
         folder = self.fetch(_SMALL_FILES)
         if not (folder / CONFIG).exists():
-            raise CheckpointError(
-                f"{self.id} has no {CONFIG}. If it holds GGUF files, name a quantisation, as in {self.id}:Q4_K_M."
-            )
+            raise CheckpointError(f"{self.id} has no {CONFIG}. {self._offer(self.files())}")
         families.recognise(read_config(folder / CONFIG))
         return self.fetch([path.name for path in weight_files(folder)] or [WEIGHTS], commit=folder.name)
+
+    def gguf_file(self, quant: str) -> Path:
+        if cached := self.snapshot():
+            present = [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")]
+            names = gguf_names.choose(_listed(cached) or present, quant)
+            if names and all((cached / name).exists() for name in names):
+                return cached / names[0]
+        files = self.files()
+        if not (names := gguf_names.choose(files, quant)):
+            raise CheckpointError(f"{self.id} has no {quant} file. {self._offer(files)}")
+        return self.fetch(names) / names[0]
 
     def snapshot(self) -> Path | None:
         """The cache's folder for this revision, in the layout that huggingface_hub documents."""
@@ -71,6 +82,11 @@ class Repository:
         patterns = [glob.escape(name) for name in names]
         with self._explained():
             return Path(snapshot_download(self.id, revision=commit or self.revision, allow_patterns=patterns))
+
+    def _offer(self, files: list[str]) -> str:
+        if quants := gguf_names.quants(files):
+            return f"It has GGUF files for {', '.join(quants)}: choose one, as in {self.id}:{quants[-1]}."
+        return "It has no GGUF files. A model in safetensors form has a config.json, and is named with no :QUANT."
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -103,10 +119,15 @@ class Repository:
 
 def _complete(snapshot: Path) -> bool:
     """Another program, or an interrupted download, may have left only some of the files."""
-    try:
-        listed = json.loads((snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes())["files"]
-    except (OSError, ValueError, LookupError):  # older clients keep no list of a repository's files
-        listed = (CONFIG, TOKENIZER)
+    listed = _listed(snapshot) or (CONFIG, TOKENIZER)
     needed = [snapshot / name for name in _SMALL_FILES if name in listed]
     weights = weight_files(snapshot)
     return bool(weights) and all(path.exists() for path in needed + weights)
+
+
+def _listed(snapshot: Path) -> list[str]:
+    """The repository's files, if the client kept a list of them. Older ones do not."""
+    try:
+        return list(json.loads((snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes())["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return []

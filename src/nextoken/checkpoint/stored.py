@@ -11,6 +11,7 @@ from nextoken.arrays import Array
 from nextoken.checkpoint.files import File
 from nextoken.weights import Codes, Grid, Tensor
 
+_EXPONENT = 0x7C00  # of a float16: all ones in infinities and NaNs
 _BAND = 64  # stored rows that are transposed together, so that they stay in the processor's cache
 
 
@@ -58,7 +59,11 @@ def rows(entry: Entry, encoding: Encoding, order: range | Array) -> Tensor:
             first, last = int(wanted.min()), int(wanted.max())
             raw = entry.file.read_runs(entry.offset + first * size, size, last + 1 - first, size)[wanted - first]
         decoded = encoding.decode(raw)
-        return decoded if isinstance(decoded, Codes) else decoded.reshape(len(wanted), *row_shape)
+        if not isinstance(decoded, Codes):
+            return decoded.reshape(len(wanted), *row_shape)
+        if (decoded.factors.view(np.uint16) & _EXPONENT).max(initial=0) == _EXPONENT:
+            raise entry.file.damaged(f"tensor {entry.name} has a scale that is not a finite number")
+        return decoded
 
     return Tensor((len(order), *row_shape), encoding.stored, read)
 

@@ -1,0 +1,45 @@
+"""A GGUF file: settings, tokenizer and weights in one."""
+
+import logging
+from pathlib import Path
+
+from nextoken.checkpoint import gguf_names
+from nextoken.checkpoint.binding import bind, floats
+from nextoken.checkpoint.files import File
+from nextoken.checkpoint.gguf import settings
+from nextoken.checkpoint.gguf.header import read_header
+from nextoken.checkpoint.gguf.vocabulary import read_tokenizer
+from nextoken.checkpoint.opened import Checkpoint
+from nextoken.checkpoint.stored import FLOATS, Encoding, Entry
+from nextoken.families.config import Config
+
+
+def open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
+    files = [File(path.with_name(part)) for part in gguf_names.parts(path.name)]
+    headers = [read_header(file) for file in files]
+    metadata = Config(headers[0][0], str(files[0].path), context)
+    if metadata.count("split.count", 1, least=0) > len(files):
+        raise metadata.error("this is one part of a model. Keep its parts together, named NAME-00001-of-0000N.gguf")
+    entries: dict[str, Entry] = {}
+    for entry in (entry for _, listed in headers for entry in listed):
+        if entries.setdefault(entry.name, entry) is not entry:
+            raise entry.file.damaged(f"the tensor {entry.name!r:.80} appears twice")
+
+    model, table = settings.recognise(metadata, entries)
+    if factors := entries.pop("rope_freqs.weight", None):
+        model = settings.with_rope_factors(model, floats(factors), metadata)
+    model, plan, weights = bind(model, table, entries, name, spares=False)
+    checkpoint = Checkpoint(name, model, plan, weights, read_tokenizer(metadata))
+    _report_widening(name, entries)
+    return checkpoint
+
+
+def _report_widening(name: str, entries: dict[str, Entry]) -> None:
+    encodings = {entry.encoding for entry in entries.values() if isinstance(entry.encoding, Encoding)}
+    if widened := sorted(each.name for each in encodings - set(FLOATS.values()) if each.stored == "float32"):
+        logging.getLogger("nextoken").warning(
+            "%s: its %s tensors are widened to float32, which takes more memory and time. "
+            "Q8_0, Q6_K, Q5_K_M, Q4_K_M and Q4_0 files run as they are stored.",
+            name,
+            " and ".join(widened),
+        )

@@ -1,0 +1,153 @@
+"""The tokenizer and chat template that a GGUF file carries, rebuilt with the tokenizers library."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from nextoken.errors import CheckpointError
+from nextoken.families.config import Config
+from nextoken.text.tokenizer import Tokenizer
+
+_AT = "tokenizer.ggml."
+_SPACE = "▁"
+# A file has room for one end token, but chat models also stop at these.
+_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>"}
+_TURN_MARKS = {*_ENDS, "<start_of_turn>"}
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """How a byte-level vocabulary cuts text into words. The file gives only a name for it."""
+
+    patterns: tuple[str, ...]
+    composed: bool = False  # text is first put in Unicode's form NFC
+    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    starts: bool = False  # a start token is added unless the file says otherwise
+
+
+def _words(digits: str, letter: str = r"\p{L}") -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letter}]+|{digits}"
+        rf"| ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3 = _words(r"\p{N}{1,3}")
+_SPLITTINGS = {
+    "gpt-2": _Splitting((_GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_LLAMA3,), whole_words=True, starts=True)),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting((_LLAMA3,))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_words(r"\p{N}"),), composed=True)),
+    "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),), composed=True),
+    "tekken": _Splitting((_TEKKEN,), whole_words=True, starts=True),
+}
+
+
+def read_tokenizer(metadata: Config) -> Tokenizer:
+    build = metadata.choice(f"{_AT}model", {"gpt2": _byte_level, "llama": _sentencepiece})
+    tokens = _array(metadata, "tokens", str)
+    kinds = _array(metadata, "token_type", int, len(tokens))
+    named = {
+        name: metadata.count(f"{_AT}{name}_token_id", least=0, most=len(tokens) - 1)
+        for name in ("bos", "eos", "eot", "eom")
+        if metadata.has(f"{_AT}{name}_token_id")
+    }
+    size = len(tokens)
+    while size and kinds[size - 1] == TokenType.UNUSED and size - 1 not in named.values():
+        size -= 1  # padding for the embedding's spare rows
+    ids = _numbered(tokens[:size])
+    try:
+        inner, starts = build(metadata, ids, kinds)
+    except CheckpointError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise metadata.error(f"its tokenizer is damaged ({error}). Download or convert it again") from None
+
+    special, plain = (TokenType.CONTROL.value, TokenType.UNKNOWN.value), TokenType.USER_DEFINED.value
+    marked = {id for id in range(size) if kinds[id] in (*special, plain)} | set(named.values())
+    inner.add_tokens(
+        [
+            AddedToken(tokens[id], normalized=False, special=kinds[id] != plain or tokens[id] in _TURN_MARKS)
+            for id in sorted(marked)
+        ]
+    )
+    if "bos" in named and metadata.flag(f"{_AT}add_bos_token", starts):
+        start = {"id": "start", "ids": [named["bos"]], "tokens": [tokens[named["bos"]]]}
+        inner.post_processor = processors.TemplateProcessing("start $A", "start $A $B", [start])
+    return Tokenizer(
+        inner,
+        start_id=named.get("bos"),
+        end_ids=[id for name, id in named.items() if name != "bos"] + [id for id in marked if tokens[id] in _ENDS],
+        chat_template=_text(metadata, "tokenizer.chat_template"),
+        tool_template=_text(metadata, "tokenizer.chat_template.tool_use"),
+        special_tokens={f"{name}_token": tokens[id] for name, id in named.items()},
+    )
+
+
+def _byte_level(metadata: Config, ids: dict[str, int], kinds: list[int]) -> tuple[tokenizers.Tokenizer, bool]:
+    splitting = metadata.choice(f"{_AT}pre", _SPLITTINGS)
+    merges = [tuple(merge.split(" ")) for merge in _array(metadata, "merges", str)]
+    inner = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    if splitting.composed:
+        inner.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    inner.decoder = decoders.ByteLevel()
+    return inner, splitting.starts
+
+
+def _sentencepiece(metadata: Config, ids: dict[str, int], kinds: list[int]) -> tuple[tokenizers.Tokenizer, bool]:
+    """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
+    scores, normal = _array(metadata, "scores", float, len(kinds)), TokenType.NORMAL.value
+    pieces = sorted((piece for piece, id in ids.items() if kinds[id] == normal), key=lambda piece: -scores[ids[piece]])
+    known = set(pieces)
+    merges = [
+        (left, right)
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if (left := piece[:cut]) in known and (right := piece[cut:]) in known
+    ]
+    unknown = next((piece for piece, id in ids.items() if kinds[id] == TokenType.UNKNOWN), None)
+    inner = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    spacing: list[Any] = [normalizers.Replace(" ", _SPACE)]
+    spelling: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if metadata.flag(f"{_AT}add_space_prefix", True):
+        spacing.append(normalizers.Prepend(_SPACE))
+        spelling.append(decoders.Strip(" ", left=1))
+    inner.normalizer, inner.decoder = normalizers.Sequence(spacing), decoders.Sequence(spelling)
+    return inner, True
+
+
+def _numbered(tokens: list[str]) -> dict[str, int]:
+    """Each token's id. A repeated token gets another spelling, so that no id is lost."""
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        ids = {}
+        for id, token in enumerate(tokens):
+            ids[f"<repeated {id}>" if token in ids else token] = id
+    return ids
+
+
+def _array(metadata: Config, key: str, kind: type, length: int | None = None) -> list[Any]:
+    values = metadata.values.get(_AT + key)
+    if not isinstance(values, list) or (values and type(values[0]) is not kind) or length not in (None, len(values)):
+        raise metadata.error(f"{_AT}{key} is missing, or is not a list that fits the vocabulary. Convert it again")
+    return values
+
+
+def _text(metadata: Config, key: str) -> str | None:
+    value = metadata.values.get(key)
+    if not isinstance(value, str | None):
+        raise metadata.error(f"{key} must be text")
+    return value
