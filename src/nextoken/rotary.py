@@ -63,4 +63,5 @@ def longrope_gain(factor: float, trained_context: int) -> float:
 def _blend(factor: float, kept: Array) -> Array:
     """The divisors that leave a share `kept` of each frequency alone and slow the rest by `factor`."""
     kept = np.clip(kept, 0, 1)
-    return 1 / (kept + (1 - kept) / factor)
+    divisors: Array = 1 / (kept + (1 - kept) / factor)
+    return divisors

@@ -8,7 +8,7 @@ import tokenizers
 
 import nextoken
 
-SPECIAL = ["<s>", "</s>"]  # ids 256 and 257, after the bytes
+SPECIAL = ["<s>", "</s>"]  # ids 256 and 257
 SIZES = {  # awkward on purpose: no size is a multiple of a vector's length
     "vocab_size": 258,
     "hidden_size": 60,
@@ -45,8 +45,10 @@ def write_tiny(folder, model_type, dtype="float32", shard_size="1GB", **settings
 
 
 def write_byte_tokenizer(folder):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
+    """One token for each byte, but for one rare byte, which makes way for the merge "th"."""
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "th"]
+    tokens.remove("ÿ")  # 0xFF is in no UTF-8 text
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({text: id for id, text in enumerate(tokens)}, [("t", "h")]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)

@@ -45,7 +45,7 @@ class File:
         return self.read(0, min(size, self.size)).tobytes()
 
     def read(self, offset: int, size: int) -> Array:
-        return self.read_runs(offset, size, 1, size)[0]
+        return self.read_runs(offset, size, 1, size).reshape(size)
 
     def read_runs(self, offset: int, size: int, count: int, stride: int) -> Array:
         """uint8 [count, size]: runs of bytes that start `stride` apart."""
@@ -53,10 +53,15 @@ class File:
         flat = runs.reshape(-1).data
         if size == stride:
             size, count = size * count, 1
+        descriptor, read_at = self._stream.fileno(), getattr(os, "preadv", self._seek_and_read)
         try:
             for run in range(count):
-                self._fill(flat[run * size : (run + 1) * size], offset + run * stride)
-            status = os.fstat(self._stream.fileno())
+                target, at = flat[run * size : (run + 1) * size], offset + run * stride
+                while (got := read_at(descriptor, [target], at)) < len(target):
+                    if not got:
+                        raise self._changed()
+                    target, at = target[got:], at + got
+            status = os.fstat(descriptor)
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
@@ -69,17 +74,11 @@ class File:
     def cut_off(self, needed: int) -> CheckpointError:
         return CheckpointError(f"{self.path} is cut off: it has {self.size:,} bytes and needs {needed:,}. {REFETCH}")
 
-    def _fill(self, target: memoryview, offset: int) -> None:
-        while target:
-            if hasattr(os, "preadv"):
-                got = os.preadv(self._stream.fileno(), [target], offset)
-            else:
-                with self._seeking:
-                    self._stream.seek(offset)
-                    got = self._stream.readinto(target)
-            if not got:
-                raise self._changed()
-            target, offset = target[got:], offset + got
+    def _seek_and_read(self, _: int, targets: list[memoryview], offset: int) -> int:
+        """Windows has no positioned read."""
+        with self._seeking:
+            self._stream.seek(offset)
+            return self._stream.readinto(targets[0])
 
     def _changed(self) -> CheckpointError:
         return CheckpointError(f"{self.path} changed after it was opened. Load the model again.")

@@ -70,10 +70,10 @@ class Repository:
         return folder if commit and folder.is_dir() else None
 
     def files(self) -> list[str]:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import HfApi
 
         with self._explained():
-            return list_repo_files(self.id, revision=self.revision)
+            return HfApi().list_repo_files(self.id, revision=self.revision)
 
     def fetch(self, names: Sequence[str], commit: str | None = None) -> Path:
         """Download those of these files that exist, with progress on stderr."""
