@@ -1,5 +1,49 @@
 """nextoken: the fastest way to run a small language model, and the clearest way to see what it does."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from nextoken.errors import CapacityError, CheckpointError, NextokenError, OptionError, PromptError
 
-__all__ = ["CapacityError", "CheckpointError", "NextokenError", "OptionError", "PromptError"]
+if TYPE_CHECKING:
+    from nextoken.engine import Piece, Reply
+    from nextoken.loading import load
+    from nextoken.model import Model
+    from nextoken.prediction import Candidate, Prediction
+    from nextoken.streaming import Stream
+
+# Each name is imported when it is first used, so that `nextoken --help` need not load NumPy.
+_HOMES = {
+    "Candidate": "prediction",
+    "Model": "model",
+    "Piece": "engine",
+    "Prediction": "prediction",
+    "Reply": "engine",
+    "Stream": "streaming",
+    "load": "loading",
+}
+
+__all__ = [
+    "Candidate",
+    "CapacityError",
+    "CheckpointError",
+    "Model",
+    "NextokenError",
+    "OptionError",
+    "Piece",
+    "Prediction",
+    "PromptError",
+    "Reply",
+    "Stream",
+    "load",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nextoken' has no attribute {name!r}")
+        return getattr(import_module(f"nextoken.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return __all__

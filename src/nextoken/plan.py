@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Literal
+from typing import ClassVar, Literal
 
 from nextoken.architecture import Activation, Attention, Norm
 from nextoken.rotary import Rotary
@@ -22,6 +22,8 @@ class Op:
     inputs: tuple[str, ...]
     shape: tuple[int, ...]
 
+    skips_rows: ClassVar[bool] = True  # it can run on any subset of a step's tokens, knowing nothing of where they are
+
     @property
     def width(self) -> int:
         return prod(self.shape)
@@ -33,6 +35,8 @@ class Embed(Op):
 
     table: str
     by: Literal["id", "position"]
+
+    skips_rows = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Linear(Op):
 class Rotate(Op):
     rotary: Rotary
 
+    skips_rows = False
+
 
 @dataclass(frozen=True)
 class Activate(Op):
@@ -103,6 +109,8 @@ class CacheOp(Op):
     layer: int
     attention: Attention
 
+    skips_rows = False
+
 
 @dataclass(frozen=True)
 class Remember(CacheOp):
@@ -128,6 +136,8 @@ class Scores(CacheOp):
 class Softmax(Op):
     """Scores to an attention pattern, of the same form."""
 
+    skips_rows = False
+
 
 @dataclass(frozen=True)
 class Mix(CacheOp):
@@ -152,6 +162,8 @@ class Patch(Op):
 
     target: str
 
+    skips_rows = False
+
 
 @dataclass(frozen=True)
 class Given(Op):
@@ -159,6 +171,8 @@ class Given(Op):
 
     target: str
     term: Literal["keep", "add"]
+
+    skips_rows = False
 
 
 @dataclass(frozen=True)

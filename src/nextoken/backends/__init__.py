@@ -1,1 +1,44 @@
 """Back ends replay a plan: `reference` in plain NumPy, `cpu` in threaded vector kernels."""
+
+from math import prod
+
+from nextoken.backends import memory
+from nextoken.backends.base import Backend, Progress
+from nextoken.errors import OptionError
+from nextoken.plan import Plan
+from nextoken.weights import Weights
+
+BACKENDS = ("auto", "cpu", "reference")
+PRECISIONS = ("exact", "bf16", "q8", "q4")
+
+
+def open_backend(
+    plan: Plan,
+    weights: Weights,
+    context: int,
+    *,
+    backend: str = "auto",
+    precision: str | None = None,
+    threads: int | None = None,
+    cache_bytes: int | None = None,
+    progress: Progress | None = None,
+) -> Backend:
+    if backend not in BACKENDS:
+        raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.", "backend")
+    if precision is not None and precision not in PRECISIONS:
+        raise OptionError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.", "precision")
+    if precision == "bf16":  # it only differs on a GPU
+        precision = "exact"
+
+    if backend != "cpu":
+        from nextoken.backends.reference import ReferenceBackend
+
+        if precision not in (None, "exact"):
+            raise OptionError(f"The reference back end has no {precision}; use backend='cpu' for it.", "precision")
+        needed = 4 * sum(prod(shape) for shape in plan.weights.values())
+        spare = memory.require("the reference back end", {"the reference back end": needed})
+        return ReferenceBackend(plan, weights, cache_bytes or spare // 2)
+
+    from nextoken.backends.cpu import open_cpu
+
+    return open_cpu(plan, weights, context, precision, threads, cache_bytes, progress)

@@ -1,17 +1,19 @@
 """What the engine asks of a back end: one step over a ragged batch, and a cache of pages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from nextoken.arrays import Floats, Ints
 from nextoken.patches import PatchFunction
-from nextoken.plan import Plan
+from nextoken.plan import CacheOp, Plan
 
 PAGE = 64  # positions in one page of the cache
+
+Progress = Callable[[str, int, int], None]  # (what is being prepared, done, total)
 
 
 @dataclass(slots=True)
@@ -47,6 +49,7 @@ class Backend(ABC):
     pages: int  # how many the cache has
     page_bytes: int
     weight_bytes: int
+    chunk = 256  # tokens in a step that is long enough to be efficient and short enough to interrupt
 
     @abstractmethod
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
@@ -58,6 +61,14 @@ class Backend(ABC):
     @abstractmethod
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         """Rows of a weight as this back end applies it: at a lossy precision, after rounding."""
+
+    @abstractmethod
+    def recall(self, op: CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
+        """What a layer's cache holds for the segment's sequence: [positions so far, key/value heads, head width]."""
+
+    def draft(self, wait: bool = False) -> "Backend | None":
+        """A cheaper copy of the model that shares this cache, if one is ready. Asking starts its preparation."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """Facts for `nextoken info`."""

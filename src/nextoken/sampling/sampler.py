@@ -130,7 +130,7 @@ class Sampler:
     def _step(self, logits: Floats, filters: list[tuple[str, Ints]]) -> tuple[Floats, int, float | None]:
         """The adjusted scores, the token and the draw. Each filter notes in `filters` the ids that it keeps."""
         settings = self.settings
-        scores = self._adjust(logits[: self.size])
+        scores = self.adjust(logits[: self.size])
         token = int(scores.argmax())  # the first NaN, if there is one
         best = scores.item(token)
         if math.isnan(best):
@@ -158,7 +158,7 @@ class Sampler:
         index = stages.pick(weights, draw)
         return scores, index if ids is None else int(ids[index]), draw
 
-    def _adjust(self, logits: Floats) -> Floats:
+    def adjust(self, logits: Floats) -> Floats:
         """Bias, then the penalties, then the constraint."""
         if not (self._penalising or len(self._biased) or self.constraint is not None):
             return logits

@@ -1,0 +1,160 @@
+"""The specification: what each operation computes, in plain NumPy, one sequence at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from nextoken import plan as p
+from nextoken.architecture import Activation, Norm
+from nextoken.arrays import Array, Floats
+from nextoken.backends.base import PAGE, Backend, Output, Segment
+from nextoken.patches import AffinePatch, apply_patch
+from nextoken.weights import Weights
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": sigmoid,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
+}
+
+
+def centred(x: Array, norm: Norm) -> Array:
+    return x - x.mean(-1, keepdims=True) if norm.centre else x
+
+
+def scores(op: p.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
+    """[heads, tokens, positions so far]. Neighbouring query heads share a key head."""
+    spec = op.attention
+    keys = backend.recall(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
+    distance = segment.positions[:, None] - np.arange(segment.stop)
+    visible = (distance >= 0) & (distance < (spec.window or segment.stop))
+    return np.where(visible, q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
+
+
+def softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def mix(op: p.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> Array:
+    values = backend.recall(op, "values", segment).repeat(op.attention.heads // op.attention.kv_heads, axis=1)
+    return np.asarray(pattern @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
+
+
+def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Backend) -> Floats:
+    """One operation on one segment's rows. Other back ends call this for what they have no kernel for."""
+    x = inputs[0] if inputs else np.empty(0, np.float32)
+    y: Array
+
+    def bias(name: str | None) -> Array | float:
+        return backend.weight(name) if name else 0.0
+
+    match op:
+        case p.Embed():
+            y = backend.weight(op.table)[np.asarray(segment.ids) if op.by == "id" else segment.positions]
+        case p.Spread(norm=norm):
+            variance = np.square(centred(x, norm)).mean(-1, keepdims=True)
+            y = np.sqrt(variance) + norm.epsilon if norm.epsilon_outside else np.sqrt(variance + norm.epsilon)
+        case p.Normalise():
+            y = centred(x, op.norm) / inputs[1]
+        case p.Affine():
+            y = x * (op.offset + backend.weight(op.gain)) + bias(op.bias)
+        case p.Linear():
+            weight = backend.weight(op.weight)
+            y = (x.reshape(len(x), weight.shape[1]) @ weight.T + bias(op.bias)).reshape(len(x), *op.shape)
+        case p.Rotate():
+            cos, sin = (table[:, None] for table in op.rotary.angles(segment.positions))
+            a, b, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+            y = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+        case p.Activate():
+            y = ACTIVATIONS[op.function](x)
+        case p.Add():
+            y = x + inputs[1]
+        case p.Multiply():
+            y = x * inputs[1]
+        case p.Scale():
+            y = x * op.factor
+        case p.Alias():
+            y = x
+        case p.Attend():
+            y = mix(op, softmax(scores(op, x, segment, backend)), segment, backend)
+        case p.Scores():
+            y = scores(op, x, segment, backend)
+        case p.Softmax():
+            y = softmax(x)
+        case p.Mix():
+            y = mix(op, x, segment, backend)
+        case p.HeadResults():
+            weight = backend.weight(op.weight).reshape(op.shape[1], op.shape[0], -1)  # [width, heads, head width]
+            y = (x.transpose(1, 0, 2) @ weight.transpose(1, 2, 0)).transpose(1, 0, 2)
+        case p.SumHeads():
+            y = x.sum(1) + bias(op.bias)
+        case p.Patch():
+            y = apply_patch(op.target, segment.patches[op.target], x, segment.positions)
+        case p.Given():
+            patch, shape = segment.patches.get(op.target), (len(segment.ids), *op.shape)
+            terms = patch.terms(shape, segment.positions) if isinstance(patch, AffinePatch) else (1.0, 0.0)
+            y = np.broadcast_to(terms[op.term == "add"], shape)
+        case p.Pick():
+            y = x[len(x) - segment.outputs :]
+        case _:
+            raise NotImplementedError(type(op).__name__)
+    return y.astype(np.float32, copy=False)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    precision = "exact"
+
+    def __init__(self, plan: p.Plan, weights: Weights, cache_bytes: int) -> None:
+        self._weights = {name: tensor.floats() for name, tensor in weights.tensors.items()}
+        self._cache: dict[int, dict[tuple[int, str], Floats]] = {}  # page → (layer, part) → [PAGE, heads, head width]
+        self.weight_bytes = sum(array.nbytes for array in self._weights.values())
+        cached = (op.attention for op in plan.ops if isinstance(op, p.Remember))
+        self.page_bytes = 4 * PAGE * sum(spec.kv_heads * spec.head_width for spec in cached)
+        self.pages = cache_bytes // self.page_bytes
+
+    def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
+        with np.errstate(all="ignore"):  # a NaN is reported where the token is chosen
+            return [self._run(plan, segment) for segment in segments]
+
+    def _run(self, plan: p.Plan, segment: Segment) -> Output:
+        values: dict[str, Floats] = {}
+        last_reader = {name: op for op in plan.ops for name in op.inputs if name not in plan.taps}
+        for op in plan.ops:
+            inputs = [values[name] for name in op.inputs]
+            if isinstance(op, p.Remember):
+                values[op.name] = self._remember(op, inputs[0], segment)
+            else:
+                values[op.name] = evaluate(op, inputs, segment, self)
+            for name in op.inputs:
+                if last_reader.get(name) is op:
+                    values.pop(name, None)
+        return Output(values[p.LOGITS], {name: values[name].copy() for name in plan.taps})
+
+    def _remember(self, op: p.Remember, rows: Floats, segment: Segment) -> Floats:
+        for position, row in enumerate(rows, segment.start):
+            page = self._cache.setdefault(segment.pages[position // PAGE], {})
+            if (op.layer, op.part) not in page:
+                page[op.layer, op.part] = np.zeros((PAGE, *row.shape), np.float32)
+            page[op.layer, op.part][position % PAGE] = row
+        return rows[:, :0]
+
+    def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
+        pages = segment.pages[: math.ceil(segment.stop / PAGE)]
+        return np.concatenate([self._cache[page][op.layer, part] for page in pages])[: segment.stop]
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache[target] = {key: rows.copy() for key, rows in self._cache[source].items()}
+
+    def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
+        return self._weights[name][start:stop]

@@ -1,0 +1,129 @@
+"""Taps and patches are edits of the plan, so they work on every back end and cost nothing when absent."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from nextoken import plan as p
+from nextoken.errors import OptionError
+from nextoken.patches import AffinePatch, PatchFunction
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What a sequence wants of the plan. Sequences with equal edits can share a step."""
+
+    taps: tuple[str, ...] = ()
+    called: frozenset[str] = frozenset()  # values that a Python function replaces
+    entry: str | None = None  # a value given whole by an `AffinePatch`'s `add`; nothing before it runs
+
+
+class Editor:
+    """Knows the names in one model's plan, and makes the plans that back ends run."""
+
+    def __init__(self, plan: p.Plan) -> None:
+        self._plan = plan
+        self._prepared: dict[tuple[Edits, frozenset[str]], p.Plan] = {}
+        self.hooks: Mapping[str, p.Op] = {
+            op.name: op for op in _opened(plan.ops, ()) if op.name.rpartition(".")[2].startswith("hook_")
+        }
+
+    def match(self, patterns: Iterable[str], option: str = "taps") -> tuple[str, ...]:
+        """The hooks that the names or globs stand for, in running order."""
+        found: set[str] = set()
+        for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise OptionError(f"{option} are named by strings, not by {pattern!r}.", option)
+            names = [pattern] if pattern in self.hooks else [name for name in self.hooks if fnmatchcase(name, pattern)]
+            if not names:
+                near = get_close_matches(pattern.replace("*", "0"), self.hooks, n=3, cutoff=0.3) or [*self.hooks][:3]
+                raise OptionError(f"No value is named {pattern!r}. Near names: {', '.join(near)}.", option)
+            found.update(names)
+        return tuple(name for name in self.hooks if name in found)
+
+    def edits(self, taps: tuple[str, ...], patches: Mapping[str, PatchFunction], entry: str | None = None) -> Edits:
+        def is_called(name: str) -> bool:
+            unformed = name not in self._plan.named  # feeding such a value back changes the arithmetic for a whole step
+            return unformed or not isinstance(patches[name], AffinePatch)
+
+        return Edits(taps, frozenset(filter(is_called, patches)), entry)
+
+    def prepare(self, edits: Edits, patched: frozenset[str] = frozenset()) -> p.Plan:
+        """The plan for a step whose sequences have `edits`, and between them patch the values in `patched`."""
+        key = (edits, patched)
+        if key not in self._prepared:
+            if len(self._prepared) >= 64:
+                self._prepared.clear()
+            ops = list(_patched(_opened(self._plan.ops, patched), edits, patched))
+            path = _ancestors(ops, [p.LOGITS])
+            wanted = _ancestors(ops, [*edits.taps, *patched])
+            # What is only looked at goes last, where it interrupts nothing.
+            ops = [op for op in ops if op.name in path] + [
+                op for op in ops if op.name in wanted and op.name not in path
+            ]
+            self._prepared[key] = p.Plan(tuple(_narrowed(ops, edits.taps)), self._plan.weights, edits.taps)
+        return self._prepared[key]
+
+
+def _opened(ops: Iterable[p.Op], patched: Collection[str]) -> Iterator[p.Op]:
+    """Add the values that fused attention never forms. They are fed back only if they are patched."""
+    attended: dict[str, p.Attend] = {}
+    for op in ops:
+        at = op.name.rpartition(".")[0]
+        if isinstance(op, p.Attend):
+            attended[op.name] = op
+            q, keys, values = op.inputs
+            scores, pattern = f"{at}.hook_attn_scores", f"{at}.hook_pattern"
+            yield p.Scores(scores, (q, keys), (), op.layer, op.attention)
+            yield p.Softmax(pattern, (scores,), ())
+            if scores in patched or pattern in patched:
+                op = p.Mix(op.name, (pattern, values), op.shape, op.layer, op.attention)
+        elif isinstance(op, p.Linear) and op.name == f"{at}.out" and (z := attended.get(f"{at}.hook_z")):
+            result = f"{at}.hook_result"
+            yield p.HeadResults(result, op.inputs, (z.attention.heads, op.width), op.weight)
+            if result in patched:
+                op = p.SumHeads(op.name, (result,), op.shape, op.bias)
+        yield op
+
+
+def _patched(ops: Iterable[p.Op], edits: Edits, patched: Collection[str]) -> Iterator[p.Op]:
+    """The patched value takes over the name, so that everything later reads it."""
+    for op in ops:
+        name, shape = op.name, op.shape
+        if name == edits.entry:
+            yield p.Given(name, (), shape, name, "add")
+        elif name in edits.called:
+            yield replace(op, name=f"{name}@raw")
+            yield p.Patch(name, (f"{name}@raw",), shape, name)
+        elif name in patched:
+            yield replace(op, name=f"{name}@raw")
+            yield p.Given(f"{name}@keep", (), shape, name, "keep")
+            yield p.Given(f"{name}@add", (), shape, name, "add")
+            yield p.Multiply(f"{name}@kept", (f"{name}@raw", f"{name}@keep"), shape)
+            yield p.Add(name, (f"{name}@kept", f"{name}@add"), shape)
+        else:
+            yield op
+
+
+def _ancestors(ops: list[p.Op], names: Iterable[str]) -> set[str]:
+    found = set(names)
+    for op in reversed(ops):
+        if op.name in found:
+            found.update(op.inputs)
+    return found
+
+
+def _narrowed(ops: list[p.Op], taps: Iterable[str]) -> Iterator[p.Op]:
+    """After the last attention no token affects another, so only those whose logits are wanted go on."""
+    whole = _ancestors(ops, [*taps, *(op.name for op in ops if not op.skips_rows)])
+    shapes = {op.name: op.shape for op in ops}
+    picked: set[str] = set()
+    for op in ops:
+        if op.name not in whole:
+            for name in op.inputs:
+                if name in whole and name not in picked:
+                    picked.add(name)
+                    yield p.Pick(f"{name}@picked", (name,), shapes[name])
+            op = replace(op, inputs=tuple(f"{name}@picked" if name in whole else name for name in op.inputs))
+        yield op

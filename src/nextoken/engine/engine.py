@@ -1,0 +1,176 @@
+"""The one step: schedule, run a ragged batch, choose. Any thread that wants tokens may drive it."""
+
+import threading
+from collections.abc import Generator
+from time import perf_counter
+
+from nextoken.backends.base import Backend, Output, Segment
+from nextoken.edits import Editor, Edits
+from nextoken.engine.pages import PagePool, PageTable, pages_for
+from nextoken.engine.scheduler import Scheduler, cache_too_small
+from nextoken.engine.sequence import Piece, Request, Sequence
+from nextoken.engine.speculation import Speculator
+from nextoken.errors import NextokenError
+from nextoken.plan import LOGITS, Plan
+from nextoken.text import Tokenizer
+
+LOGIT_BYTES = 32 << 20  # the logits of one sequence in one step; a longer prompt is scored in more steps
+
+
+class Engine:
+    def __init__(
+        self, backend: Backend, plan: Plan, tokenizer: Tokenizer, context: int, speculate: bool, idle_bytes: int
+    ) -> None:
+        """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
+        self.backend, self.tokenizer, self.context = backend, tokenizer, context
+        self.editor = Editor(plan)
+        self._keep = idle_bytes // backend.page_bytes
+        logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
+        self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
+        self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate else None
+        self._turn = threading.Condition()
+        self._driver: int | None = None  # the thread that is inside a step
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def submit(self, request: Request) -> Sequence:
+        """Queue a request. It makes progress whenever any thread calls `step`."""
+        if pages_for(len(request.prompt)) > self.scheduler.pool.size:
+            raise cache_too_small(len(request.prompt), self.scheduler.pool)
+        edits = self.editor.edits(request.taps, request.patches)
+        sequence = Sequence(request, edits, self.tokenizer, self.context)
+        self.scheduler.waiting.append(sequence)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Stop its work and free its pages: now, or at the end of the step under way."""
+        if not sequence.done:
+            sequence.cancelled = True
+            with self._turn:
+                if self._driver is None:
+                    self._driver = threading.get_ident()  # a collected stream may cancel from inside the sweep
+                    self._end_turn()
+
+    def pieces(self, sequence: Sequence) -> Generator[Piece, None, None]:
+        """Drive the engine until the sequence is done. Leaving early cancels it."""
+        try:
+            while True:
+                done = sequence.done  # read first: another thread may add the last pieces at any moment
+                while sequence.pieces:
+                    yield sequence.pieces.popleft()
+                if done:
+                    break
+                self.step()
+        finally:
+            self.cancel(sequence)
+        if sequence.error:
+            raise sequence.error
+
+    def step(self) -> None:
+        """Advance every running sequence, or wait while another thread does."""
+        with self._turn:
+            if self._driver is not None:
+                self._wait()
+                return
+            self._driver = threading.get_ident()
+        try:
+            groups: dict[Edits, list[tuple[Sequence, int]]] = {}
+            for sequence, count in self.scheduler.schedule():
+                groups.setdefault(sequence.edits, []).append((sequence, count))
+            for edits, batch in groups.items():
+                self._run(edits, batch)
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            self._end_turn()
+
+    def __enter__(self) -> "Engine":
+        """Keep other threads from stepping, so as to use the back end and the page pool directly."""
+        with self._turn:
+            while self._driver is not None:
+                self._wait()
+            self._driver = threading.get_ident()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end_turn()
+
+    def _wait(self) -> None:
+        if self._driver == threading.get_ident():
+            raise NextokenError("A patch cannot run the model that it is patching; compute what it needs beforehand.")
+        self._turn.wait()
+
+    def _end_turn(self) -> None:
+        with self._turn:
+            try:
+                self.scheduler.sweep()
+            finally:
+                self._driver = None
+                self._turn.notify_all()
+
+    def _run(self, edits: Edits, batch: list[tuple[Sequence, int]]) -> None:
+        drafts = self.speculator.propose(batch, self.scheduler.pool) if self.speculator else {}
+        segments, patched = [], frozenset[str]()
+        for sequence, count in batch:
+            start, patches = sequence.computed, sequence.request.patches
+            ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
+            outputs = max(start + len(ids) - sequence.logits_from, 0)
+            segments.append(Segment(ids, start, sequence.table.pages, outputs, patches))
+            if patches:
+                patched = patched.union(patches)
+        began = perf_counter()
+        try:
+            results = self.backend.step(self.editor.prepare(edits, patched), segments)
+        except Exception as error:  # a patch failed, or memory ran out: other groups go on
+            for sequence, _ in batch:
+                sequence.error = error
+            return
+        elapsed = perf_counter() - began
+        for (sequence, count), result in zip(batch, results, strict=True):
+            try:
+                self._take(sequence, count, drafts.get(sequence, []), result)
+            except Exception as error:
+                sequence.error = error
+            self.scheduler.advanced(sequence)
+        if self.speculator:
+            self.speculator.learn(segments, elapsed)
+
+    def _take(self, sequence: Sequence, count: int, draft: list[int], result: Output) -> None:
+        request, logits = sequence.request, result.logits
+        if request.on_taps:
+            request.on_taps(sequence.computed, result.taps)
+        sequence.computed += count
+        known = len(logits) - len(draft)  # rows for tokens that were not guesses
+        if not known:
+            return
+        if request.on_logits and sequence.logits_from < len(request.prompt):
+            request.on_logits(sequence.logits_from, logits[:known])
+        sequence.logits_from = sequence.computed
+        if sequence.computed < len(sequence.tokens):
+            return
+        sequence.choose(logits[known - 1])
+        # A guess stands only if it is what the sampler chose there anyway, so speculation never changes a reply.
+        for row, guess in enumerate(draft, known):
+            if sequence.done or sequence.tokens[-1] != guess:
+                break
+            sequence.computed = sequence.logits_from = sequence.computed + 1
+            sequence.drafted_tokens += 1
+            sequence.choose(logits[row])
+        if not request.cache:
+            sequence.computed = 0
+
+    def _abandon(self) -> None:
+        """An interrupt may have left the bookkeeping half done, so running sequences end and the cache starts anew."""
+        for sequence in self.scheduler.running:
+            if not sequence.done:
+                sequence.error = NextokenError("The step that this sequence shared was interrupted; run it again.")
+        self.scheduler.running = []
+        self.scheduler.pool = self._empty_pool()
+        for sequence in list(self.scheduler.waiting):
+            sequence.table, sequence.computed = PageTable(), 0
+
+    def _empty_pool(self) -> PagePool:
+        return PagePool(self.backend.pages, self._keep, self.backend.copy_page)

@@ -1,0 +1,128 @@
+"""One request on its way to a reply: its tokens, its text, and when it stops."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nextoken.arrays import Floats
+from nextoken.edits import Edits
+from nextoken.engine.pages import PageTable
+from nextoken.patches import PatchFunction
+from nextoken.sampling import Constraint, Sampler, Sampling
+from nextoken.text import TextStream, Tokenizer
+
+StoppedBy = Literal["end token", "stop string", "constraint", "max_tokens", "context"]
+
+
+@dataclass
+class Request:
+    """Checked work for the engine. Observers run inside a step, and must copy any logits that they keep."""
+
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    stop: tuple[str, ...] = ()
+    continues: bool = True  # the reply's text joins the prompt's; a chat reply stands alone
+    choice: int = 0  # which of several replies to one prompt this is
+    constraint: Constraint | None = None
+    ignore_end: bool = False  # an end token is a token like any other
+    cache: bool = True  # False: every step recomputes all positions
+    taps: tuple[str, ...] = ()
+    patches: Mapping[str, PatchFunction] = field(default_factory=dict)
+    logits_from: int = 0  # `on_logits` gets the prompt's logits from this position on
+    on_logits: Callable[[int, Floats], None] | None = None  # (first position, [positions, vocabulary])
+    on_taps: Callable[[int, dict[str, Floats]], None] | None = None  # (first position, values)
+    on_choice: Callable[[Sampler, Floats, int], None] | None = None  # (sampler, logits, token), before it is appended
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """What one token adds to a reply. The text is whole characters, so it may be empty, or held over from before."""
+
+    text: str
+    token: int | None  # None for text that was still held back when the reply ended
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    stopped_by: StoppedBy
+    seed: int | None  # None when nothing was drawn
+    prompt_tokens: int
+    cached_tokens: int = field(compare=False)  # prompt tokens that the prefix cache spared
+    drafted_tokens: int = field(compare=False)  # reply tokens that speculation guessed
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Sequence:
+    def __init__(self, request: Request, edits: Edits, tokenizer: Tokenizer, context: int) -> None:
+        self.request, self.edits = request, edits
+        self.tokens = list(request.prompt)
+        self.limit = min(context, len(self.tokens) + request.max_tokens)  # the most tokens it can come to hold
+        self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
+        self.table = PageTable()
+        self.computed = 0  # positions whose keys and values are in the cache
+        self.logits_from = len(self.tokens) - 1  # the first position whose logits are still wanted
+        if request.on_logits:
+            self.logits_from = min(request.logits_from, self.logits_from)
+        self.cached_tokens: int | None = None
+        self.drafted_tokens = 0
+        # Looked into or changed: no position may be skipped, guessed or run twice.
+        self.observed = bool(request.taps or request.patches)
+
+        self.pieces: deque[Piece] = deque()  # for the reader to take
+        self.reply: Reply | None = None
+        self.error: BaseException | None = None
+        self.cancelled = False
+
+        self._text = TextStream(tokenizer, request.prompt, request.stop, request.continues)
+        self._shown: list[str] = []
+        self._end_ids = frozenset() if request.ignore_end else tokenizer.end_ids
+
+    @property
+    def done(self) -> bool:
+        return self.reply is not None or self.error is not None or self.cancelled
+
+    def choose(self, logits: Floats) -> None:
+        """Choose the next token and append it, or complete the reply."""
+        request = self.request
+        if len(self.tokens) < self.limit:
+            token = self.sampler.choose(logits)
+            if request.on_choice:
+                request.on_choice(self.sampler, logits, token)
+            if token in self._end_ids:
+                self._finish("end token")
+                return
+            self.sampler.accept(token)
+            self.tokens.append(token)
+            self._show(self._text.push(token), token)
+        if self._text.stopped:
+            self._finish("stop string")
+        elif request.constraint and request.constraint.finished:
+            self._finish("constraint")
+        elif len(self.tokens) >= self.limit:
+            self._finish("max_tokens" if self.limit == len(request.prompt) + request.max_tokens else "context")
+
+    def _show(self, text: str, token: int | None) -> None:
+        self._shown.append(text)
+        self.pieces.append(Piece(text, token))
+
+    def _finish(self, why: StoppedBy) -> None:
+        if rest := self._text.finish():
+            self._show(rest, None)
+        prompt = len(self.request.prompt)
+        self.reply = Reply(
+            text="".join(self._shown),
+            ids=self.tokens[prompt:],
+            finish_reason="length" if why in ("max_tokens", "context") else "stop",
+            stopped_by=why,
+            seed=self.request.sampling.seed,
+            prompt_tokens=prompt,
+            cached_tokens=self.cached_tokens or 0,
+            drafted_tokens=self.drafted_tokens,
+        )
