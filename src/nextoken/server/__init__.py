@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. `guard` and `listen` stand alone, so that the explorer can share them."""
