@@ -140,7 +140,7 @@ class Engine:
 
     def _take(self, sequence: Sequence, count: int, draft: list[int], result: Output) -> None:
         request, logits = sequence.request, result.logits
-        if request.on_taps:
+        if request.on_taps and sequence.computed >= sequence.taps_from:
             request.on_taps(sequence.computed, result.taps)
         sequence.computed += count
         known = len(logits) - len(draft)  # rows for tokens that were not guesses

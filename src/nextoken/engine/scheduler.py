@@ -32,6 +32,8 @@ class Scheduler:
             if count > 1 and not sequence.edits.called:  # a Python patch sees its prompt whole
                 unreported = max(sequence.logits_from - sequence.computed, 0)
                 count = min(count, max(budget, 0), unreported + self.logit_rows)
+            if sequence.computed < sequence.taps_from:
+                count = min(count, sequence.taps_from - sequence.computed)
             if not self._make_room(sequence, sequence.computed + count):
                 continue
             if count:
@@ -63,8 +65,8 @@ class Scheduler:
         sequence = self.waiting[0]
         # An observed sequence cannot be run twice, so it takes every page that it may need now.
         positions = min(sequence.limit, self.pool.size * PAGE) if sequence.observed else len(sequence.tokens)
-        if sequence.request.cache and not sequence.observed:
-            sequence.computed = self.pool.reuse(sequence.table, sequence.tokens[: sequence.logits_from])
+        if _shares(sequence):
+            sequence.computed = self.pool.reuse(sequence.table, sequence.tokens[: sequence.skippable])
         # A page to spare for each running sequence, so that admitting does not lead straight to preempting.
         wanted = pages_for(positions) - len(sequence.table.pages) + len(self.running)
         if self.running and wanted > self.pool.available:

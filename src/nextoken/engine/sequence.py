@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nextoken.arrays import Floats
@@ -29,6 +29,7 @@ class Request:
     ignore_end: bool = False  # an end token is a token like any other
     cache: bool = True  # False: every step recomputes all positions
     taps: tuple[str, ...] = ()
+    taps_from: int = 0  # earlier positions run untapped, or come from the prefix cache; not with a Python patch
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
     logits_from: int = 0  # `on_logits` gets the prompt's logits from this position on
     on_logits: Callable[[int, Floats], None] | None = None  # (first position, [positions, vocabulary])
@@ -61,7 +62,8 @@ class Reply:
 
 class Sequence:
     def __init__(self, request: Request, edits: Edits, tokenizer: Tokenizer, context: int) -> None:
-        self.request, self.edits = request, edits
+        self.request, self._edits = request, edits
+        self.taps_from = 0 if edits.called else request.taps_from  # a Python patch sees its prompt whole
         self.tokens = list(request.prompt)
         self.limit = min(context, len(self.tokens) + request.max_tokens)  # the most tokens it can come to hold
         self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
@@ -87,6 +89,16 @@ class Sequence:
     @property
     def done(self) -> bool:
         return self.reply is not None or self.error is not None or self.cancelled
+
+    @property
+    def edits(self) -> Edits:
+        """What the next step needs of the plan."""
+        return replace(self._edits, taps=()) if self.computed < self.taps_from else self._edits
+
+    @property
+    def skippable(self) -> int:
+        """How many positions may come from the prefix cache, since nothing is wanted of them."""
+        return min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
 
     def choose(self, logits: Floats) -> None:
         """Choose the next token and append it, or complete the reply."""
