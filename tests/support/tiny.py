@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 
 import nextoken
+from nextoken.streaming import Stream
 
 SPECIAL = ["<s>", "</s>"]  # ids 256 and 257
 SIZES = {  # awkward on purpose: no size is a multiple of a vector's length
@@ -91,23 +92,23 @@ def assert_close(logits, expected):
         np.testing.assert_array_less(np.abs(_log_softmax(got) - _log_softmax(wanted)).max(), 2e-3)
 
 
-def assert_matches_transformers(folder, backend, length=150, decoded=12, **options):
-    """Compare a prompt of `length` tokens in one piece, then its last `decoded` tokens fed singly from the cache."""
-    ids = random_ids(length)
-    expected = _expected(folder, length)
-    model = nextoken.load(folder, backend=backend, **options)
+def assert_matches_transformers(folder, backend, length=150, decoded=24, **options):
+    """Decode the last `decoded` of `length` tokens from the cache, then run them all as one prompt."""
+    model = nextoken.load(folder, backend=backend, speculate=False, **options)
+    assert_same_model(model, _kept_in_float64(folder), random_ids(length - decoded), decoded)
+
+
+def assert_same_model(model, original, prompt, decoded):
+    steps = []
+    request = model.request(prompt, max_tokens=decoded, ignore_end=True, seed=0)
+    request.on_choice = lambda sampler, logits, token: steps.append(logits.copy())
+    ids = prompt + Stream(model.engine, request).reply.ids
+    expected = logits_of(original, ids)
+    assert_close(np.stack(steps), expected[len(prompt) - 1 : -1])
     assert_close(model.logits(ids), expected)
-    assert_close(decode_logits(model, ids, decoded), expected[-decoded:])
 
 
-def decode_logits(model, ids, count):
-    """The logits after each of the last `count` ids, each from a step of its own."""
-    return np.stack([model.predict(ids[: stop + 1]).logits for stop in range(len(ids) - count, len(ids))])
-
-
-@functools.cache
-def _expected(folder, length):
-    return logits_of(in_float64(folder), random_ids(length))
+_kept_in_float64 = functools.lru_cache(1)(in_float64)
 
 
 def _model_class(config):

@@ -29,7 +29,7 @@ def bind(
 
     With `spares`, tensors of modules that the table does not name, such as buffers and vision towers, are passed over.
     """
-    layouts = {module: Stored(place) if isinstance(place, str) else place for module, place in table.items()}
+    layouts = _layouts(table)
     entries = dict(entries)
     embed, head = (f"{layouts[module].name}.weight" for module in ("embed", "unembed"))
     if model.tied and head in entries:
@@ -42,7 +42,7 @@ def bind(
     heads = {name: op.shape[0] for op in plan.ops if isinstance(op, Linear) for name in (op.weight, op.bias) if name}
     tensors: dict[str, Tensor] = {}
     files = {entry.file.identity for entry in entries.values()}
-    for name, (layout, members) in _sources(plan, layouts).items():
+    for name, (layout, members) in sources(plan, table).items():
         if name not in entries:
             raise CheckpointError(f"{origin} has no tensor {name}, which its config calls for. Is a file incomplete?")
         shapes = [plan.weights[member] for member in members]
@@ -58,17 +58,22 @@ def floats(entry: Entry) -> Floats:
     return stored.rows(entry, _encoding(entry), range(entry.shape[0])).floats()
 
 
-def _sources(plan: Plan, layouts: Mapping[str, Stored]) -> dict[str, tuple[Stored, list[str]]]:
+def sources(plan: Plan, table: TensorTable) -> dict[str, tuple[Stored, list[str]]]:
     """Each stored tensor's name → its layout, and the plan's weights that it holds, in the table's order."""
+    layouts = _layouts(table)
     rank = {module: index for index, module in enumerate(layouts)}
     modules = {weight: _NUMBER.sub("*", weight).removesuffix(".gain").removesuffix(".bias") for weight in plan.weights}
-    sources: dict[str, tuple[Stored, list[str]]] = {}
+    found: dict[str, tuple[Stored, list[str]]] = {}
     for weight in sorted(modules, key=lambda weight: rank[modules[weight]]):
         layout = layouts[modules[weight]]
         suffix = "" if layout.bare else ".bias" if weight.endswith(".bias") else ".weight"
         name = layout.name.replace("*", "{}").format(*_NUMBER.findall(weight)) + suffix
-        sources.setdefault(name, (layout, []))[1].append(weight)
-    return sources
+        found.setdefault(name, (layout, []))[1].append(weight)
+    return found
+
+
+def _layouts(table: TensorTable) -> dict[str, Stored]:
+    return {module: Stored(place) if isinstance(place, str) else place for module, place in table.items()}
 
 
 def _views(entry: Entry, layout: Stored, shapes: list[tuple[int, ...]], heads: int) -> list[Tensor]:

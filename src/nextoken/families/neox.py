@@ -24,7 +24,9 @@ DEFAULTS = {"attention_bias": True, "hidden_act": "gelu", "max_position_embeddin
 
 def architecture(config: Config) -> Architecture:
     config = config.changed(
-        rope_theta=config.number("rotary_emb_base", 10_000), partial_rotary_factor=config.number("rotary_pct", 0.25)
+        rope_theta=config.number("rotary_emb_base", 10_000),
+        partial_rotary_factor=config.number("rotary_pct", 0.25),
+        num_key_value_heads=None,  # always one for each query head
     )
     block = Block(parts.attention(config, partial=True), parts.feed_forward(config, gated=False, bias=True))
     return parts.decoder(
