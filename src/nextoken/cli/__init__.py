@@ -13,7 +13,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from nextoken.cli.options import flatten, in_flags
+from nextoken.cli.groups import Commands, register
+from nextoken.cli.options import in_flags
 from nextoken.cli.terminal import note
 from nextoken.errors import NextokenError
 
@@ -49,12 +50,15 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _application(chosen: str) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+        cls=Commands,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_nextoken)
     for name, summary in COMMANDS.items():
-        function = flatten(getattr(import_module(f"nextoken.cli.{name}"), name)) if name == chosen else _not_first
-        app.command(name, short_help=summary)(function)
+        function = getattr(import_module(f"nextoken.cli.{name}"), name) if name == chosen else _not_first
+        register(app, name, summary, function)
     return app
 
 
@@ -64,9 +68,9 @@ def _not_first() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        print(f"nextoken {version('nextoken')}")
+        print("nextoken", next((found.version for found in distributions(name="nextoken")), "(not installed)"))
         raise typer.Exit
 
 

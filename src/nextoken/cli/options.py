@@ -1,15 +1,12 @@
 """The options that commands share, declared once.
 
-A command takes a whole group as one parameter, such as `model: ModelOptions`; `flatten` spreads it into flags.
+A command takes a whole group as one parameter, such as `model: ModelOptions`; `groups.py` spreads it into flags.
 """
 
-import inspect
 import json
 import os
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
-from functools import wraps
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -184,25 +181,3 @@ def in_flags(error: NextokenError) -> str:
     if name and message.startswith(f"{name} "):
         return f"--{name.replace('_', '-')}{message.removeprefix(name)}"
     return message
-
-
-def flatten(command: Callable[..., None]) -> Callable[..., None]:
-    """A command as typer needs it: each parameter that is a dataclass becomes that dataclass's fields."""
-    groups: dict[str, Any] = {}
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
-        if is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
-        else:
-            parameters.append(parameter)
-
-    @wraps(command)
-    def flat(**values: Any) -> None:
-        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
-        command(**built, **values)
-
-    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
-    flat.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    return flat

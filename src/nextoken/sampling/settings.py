@@ -61,8 +61,8 @@ class Sampling:
             return cls(**given)
         if sample is not None and not sample:
             raise OptionError(f"sample is off, but {next(iter(drawing))} turns it on. Leave one out.", "sample")
-        fresh_seed = int.from_bytes(os.urandom(4)) >> 1  # short to type, and exact in any JSON reader
-        return cls(**(_DEFAULTS | {"seed": fresh_seed} | drawing | given))
+        drawing.setdefault("seed", int.from_bytes(os.urandom(4)) >> 1)  # short to type, and exact in any JSON reader
+        return cls(**(_DEFAULTS | drawing | given))
 
 
 def _number(name: str, value: Any) -> Any:
