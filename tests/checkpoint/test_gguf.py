@@ -1,0 +1,173 @@
+"""GGUF files: each block type, each architecture, and each way to be damaged."""
+
+import contextlib
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support.gguf_files import write_gguf
+from support.tiny import assert_close, in_float64, logits_of, random_ids, write_tiny
+
+import nextoken
+from nextoken import CheckpointError
+from nextoken.checkpoint import open_checkpoint
+from nextoken.weights import Codes
+
+ON_GRIDS = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q4_K, Type.Q5_K, Type.Q6_K]
+TRAINED = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 23, "num_hidden_layers": 6}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.2, "attention_multiplier": 0.1, "logits_scaling": 3.0}
+ARCHITECTURES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "rope_parameters": LLAMA3}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **TRAINED}}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "granite": ("granite", GRANITE),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Rows of whole 256-weight blocks."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 1}
+    return write_tiny(tmp_path_factory.mktemp("wide"), "llama", **sizes)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tiny.gguf"
+
+
+def decoded(path, name):
+    (tensor,) = (tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == name)
+    return gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_matches_transformers_on_the_original(tmp_path, path, architecture):
+    model_type, settings = ARCHITECTURES[architecture]
+    folder = write_tiny(tmp_path, model_type, **settings)
+    original, tensors = in_float64(folder), {}
+    if architecture == "llama":
+        plain = 500.0 ** -(np.arange(0, 32, 2) / 32)
+        tensors["rope_freqs.weight"] = (plain / original.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    write_gguf(path, folder, architecture, tensors=tensors)
+    ids = random_ids(100)
+    assert_close(nextoken.load(path, backend="reference").logits(ids), logits_of(original, ids))
+
+
+@pytest.mark.parametrize("kind", [*ON_GRIDS, Type.F16, Type.BF16, Type.Q2_K, Type.TQ2_0], ids=lambda kind: kind.name)
+def test_weights_are_exactly_the_stored_values(wide, path, kind, caplog):
+    tensors = open_checkpoint(write_gguf(path, wide, kind=kind)).weights.tensors
+    down = tensors["blocks.0.mlp.down"]
+    np.testing.assert_array_equal(down.floats(5, 200), decoded(path, "blk.0.ffn_down.weight")[5:200])
+    keys = decoded(path, "blk.0.attn_k.weight").reshape(2, 32, 2, 256).swapaxes(1, 2).reshape(128, 256)
+    np.testing.assert_array_equal(tensors["blocks.0.attn.k"].floats(30, 101), keys[30:101])
+
+    rows = down.read(0, 256)
+    assert isinstance(rows, Codes) == (kind in ON_GRIDS)
+    if kind in ON_GRIDS:
+        assert (rows.grid, rows.codes.max()) == (down.stored, 2**down.stored.bits - 1)
+    assert (f"{kind.name} tensors are widened" in caplog.text) == (kind in (Type.Q2_K, Type.TQ2_0))
+
+
+@pytest.mark.parametrize("kind", [*ON_GRIDS, Type.BF16, Type.Q2_K], ids=lambda kind: kind.name)
+def test_the_kernels_run_each_type(wide, path, kind):
+    write_gguf(path, wide, kind=kind)
+    ids = random_ids(70)
+    expected = nextoken.load(path, backend="reference", precision="exact").logits(ids)
+    error = nextoken.load(path, backend="cpu").logits(ids) - expected
+    assert error.std() < (0.05 if kind in ON_GRIDS else 1e-4) * expected.std()  # quantised files round activations
+
+
+def test_a_model_in_parts(llama, path, tmp_path):
+    whole = open_checkpoint(write_gguf(path, llama)).weights.tensors
+    write_gguf(path, llama, split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("tiny-*.gguf"))
+    for name, tensor in open_checkpoint(second).weights.tensors.items():
+        np.testing.assert_array_equal(tensor.floats(), whole[name].floats())
+    third.unlink()
+    with pytest.raises(CheckpointError, match=f"{third.name} is missing"):
+        open_checkpoint(first)
+    with pytest.raises(CheckpointError, match="one part of a model"):
+        open_checkpoint(first.rename(tmp_path / "alone.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count"),
+        ({"metadata": {"llama.attention.causal": False}}, "causal"),
+        ({"metadata": {"llama.rope.dimension_count": 4}}, "llama.rope.dimension_count"),
+        ({"metadata": {"llama.rope.scaling.type": "spiral"}}, "spiral"),
+        ({"metadata": {"llama.block_count": ...}}, "llama.block_count is missing"),
+        ({"metadata": {"llama.feed_forward_length": 80}}, r"ffn_gate.weight has shape \[76, 60\]"),
+        ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "rwkv"),
+        ({"metadata": {"tokenizer.ggml.pre": "novel"}}, "tokenizer.ggml.pre is 'novel'"),
+        ({"metadata": {"tokenizer.ggml.merges": ["no such"]}}, "tokenizer is damaged"),
+        ({"metadata": {"tokenizer.ggml.token_type": [1]}}, "token_type"),
+        ({"metadata": {"tokenizer.ggml.eos_token_id": 258}}, "eos_token_id"),
+        ({"tensors": {"blk.1.ffn_up.weight": ...}}, "no tensor blk.1.ffn_up.weight"),
+        ({"tensors": {"token_embd.weight": ...}}, "token_embd.weight"),
+        ({"tensors": {"rope_factors_long.weight": np.ones(5, np.float32)}}, "rope_factors_long"),
+        ({"tensors": {"rope_freqs.weight": np.zeros(5, np.float32)}}, "rope_freqs"),
+        ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
+    ],
+)
+def test_what_is_wrong_or_unsupported_is_named(llama, path, changes, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(write_gguf(path, llama, **changes))
+
+
+def overwritten(data, after, skip, new):
+    at = data.index(after) + len(after) + skip
+    return data[:at] + new + data[at + len(new) :]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-100], "cut off"),
+        (lambda data: data[:1000], "cut off"),
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: overwritten(data, b"GGUF", 0, b"\x09"), "version 9"),
+        (lambda data: overwritten(data, b"GGUF", 4, b"\xff" * 8), "claims .* tensors"),
+        (lambda data: overwritten(data, b"general.architecture", 12, b"mamba"), "mamba"),
+        (lambda data: overwritten(data, b"general.architecture", 12, b"\xff"), "not UTF-8"),
+        (lambda data: overwritten(data, b"general.architecture", 4, b"\xff" * 8), "a length in its header"),
+        (lambda data: overwritten(data, b"general.architecture", 0, b"\x63"), "unknown type 99"),
+        (lambda data: overwritten(data, b"ggml.tokens", 8, b"\xff" * 8), "claims .* items"),
+        (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 20, b"\x63"), "ffn_up.* unknown type 99"),
+        (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 20, b"\x08"), "ffn_up.* blocks of 32"),
+        (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 20, b"\x01"), "does not start where"),
+        (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 24, bytes(8)), "ffn_up.* does not start where"),
+        (lambda data: data.replace(b"blk.1.ffn_up", b"blk.0.ffn_up"), "appears twice"),
+    ],
+)
+def test_damage_is_named(llama, path, damage, cause):
+    path.write_bytes(damage(write_gguf(path, llama).read_bytes()))
+    with pytest.raises(CheckpointError, match=f"tiny.gguf.*{cause}"):
+        open_checkpoint(path)
+
+
+def test_a_scale_that_is_not_a_number(wide, path):
+    tensor = gguf.GGUFReader(write_gguf(path, wide, kind=Type.Q8_0), "r+").tensors[3]
+    tensor.data[7, :2] = list(struct.pack("<e", np.nan))
+    with pytest.raises(CheckpointError, match=f"{tensor.name} has a scale that is not a finite number"):
+        nextoken.load(path).logits([1])
+
+
+def test_no_changed_byte_of_the_header_gets_past_as_another_error(llama, path):
+    data = write_gguf(path, llama).read_bytes()
+    random = np.random.default_rng(0)
+    opened = 0
+    for at in random.integers(0, gguf.GGUFReader(path).data_offset, 400):
+        path.write_bytes(data[:at] + random.bytes(1) + data[at + 1 :])
+        with contextlib.suppress(CheckpointError):
+            opened += open_checkpoint(path).tokenizer.size > 0
+    assert 0 < opened < 200

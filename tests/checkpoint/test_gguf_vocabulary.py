@@ -1,0 +1,84 @@
+"""A GGUF file's tokenizer gives the ids of the one that it was made from."""
+
+from pathlib import Path
+
+import pytest
+import tokenizers
+from huggingface_hub import hf_hub_download
+from support.gguf_files import tokenizer_metadata
+
+from nextoken.checkpoint.gguf.vocabulary import read_tokenizer
+from nextoken.families.config import Config
+
+TEXTS = [
+    "It's 12345.678 o'clock, isn't it? I'LL   wait.\n\n\n  Done  ",
+    "Größe, naïve café; Привет, мир! 你好，世界。こんにちは 안녕하세요 مرحبا ٣٤٥ नमस्ते ½ 🦙👩‍👩‍👧",
+    "def f(x):\r\n\tif x <= 0x1F:\n        return {'a': [1, 22, 333]}  # <|im_end|><|endoftext|>\n",
+]
+
+
+def built(metadata):
+    return read_tokenizer(Config(metadata, "test.gguf"))
+
+
+def sentencepiece(pieces, **settings):
+    """`pieces` maps text to score. They follow <unk>, <s>, </s> and the 256 bytes."""
+    values = {
+        "model": "llama",
+        "tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces, "<b>", "[PAD]"],
+        "token_type": [2, 3, 3, *[6] * 256, *[1] * len(pieces), 4, 5],
+        "scores": [*[0.0] * 259, *map(float, pieces.values()), 0.0, 0.0],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return built({f"tokenizer.ggml.{key}": value for key, value in (values | settings).items()})
+
+
+def spelt(tokenizer, text):
+    return [tokenizer.inner.id_to_token(id) for id in tokenizer.encode(text)]
+
+
+@pytest.mark.parametrize(
+    ("name", "pre"), [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("openai-community/gpt2", "gpt-2")]
+)
+def test_byte_level_vocabularies(name, pre):
+    path = Path(hf_hub_download(name, "tokenizer.json"))
+    original, tokenizer = tokenizers.Tokenizer.from_file(str(path)), built(tokenizer_metadata(path, pre))
+    for text in [*TEXTS, Path(tokenizers.__file__).read_text()]:
+        assert tokenizer.encode(text) == original.encode(text).ids
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_the_files_template_and_start_token(tiny_llama):
+    metadata = tokenizer_metadata(tiny_llama / "tokenizer.json")
+    assert spelt(built(metadata), "the") == ["th", "e"]
+    tokenizer = built(metadata | {"tokenizer.ggml.add_bos_token": True})
+    assert spelt(tokenizer, "the") == ["<s>", "th", "e"]
+    assert tokenizer.chat_prompt([{"role": "user", "content": "th"}]) == [256, 255, 257]
+    assert tokenizer.end_ids == {257}
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("llama-bpe", ["I", "'LL", "ĠaB", "Ġ", "123", "4", "!Ċ"]),
+        ("qwen2", ["I", "'LL", "ĠaB", "Ġ", "1", "2", "3", "4", "!Ċ"]),
+        ("tekken", ["I", "'LL", "Ġa", "B", "Ġ", "1", "2", "3", "4", "!Ċ"]),
+    ],
+)
+def test_each_kind_cuts_words_its_own_way(tiny_llama, pre, words):
+    splitter = built(tokenizer_metadata(tiny_llama / "tokenizer.json", pre)).inner.pre_tokenizer
+    assert [word for word, _ in splitter.pre_tokenize_str("I'LL aB 1234!\n")] == words
+
+
+def test_sentencepiece_joins_the_best_scoring_pair_first():
+    letters = dict.fromkeys("▁abc", -9)
+    assert spelt(sentencepiece(letters | {"ab": -2, "bc": -1}), "abc") == ["<s>", "▁", "a", "bc"]
+    assert spelt(sentencepiece(letters | {"ab": -1, "bc": -2, "▁ab": -3}), "abc") == ["<s>", "▁ab", "c"]
+
+
+def test_sentencepiece_bytes_spaces_and_added_tokens():
+    tokenizer = sentencepiece(dict.fromkeys("▁a", -9), add_space_prefix=False, add_bos_token=False)
+    assert spelt(tokenizer, "a é<b></s>") == ["a", "▁", "<0xC3>", "<0xA9>", "<b>", "</s>"]
+    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in TEXTS)
+    assert tokenizer.size == 262  # the padding at the end is not a token

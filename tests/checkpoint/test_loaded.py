@@ -1,0 +1,37 @@
+"""What a checkpoint's quirks mean for the model that is loaded from it."""
+
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save
+from support.tiny import edit_json, random_ids, write_tiny
+
+import nextoken
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_any_end_id_in_either_config_stops(llama, file):
+    prompt = random_ids(5)
+    ids = nextoken.load(llama).generate(prompt, max_tokens=6).ids
+    edit_json(llama / file, eos_token_id=[257, ids[-1]])
+    reply = nextoken.load(llama).generate(prompt, max_tokens=6)
+    assert (reply.ids, reply.finish_reason) == (ids[: ids.index(ids[-1])], "stop")
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 2.0, "top_k": 0, "top_p": 1.0, "seed": 0}])
+def test_spare_rows_of_the_embedding_are_never_chosen(tmp_path, options):
+    model = nextoken.load(write_tiny(tmp_path, "llama", vocab_size=2000))
+    assert model.logits(random_ids(20)).argmax(axis=1).max() >= 258
+    assert max(model.generate(random_ids(20), max_tokens=40, **options).ids) < 258
+
+
+@pytest.mark.parametrize("precision", ["exact", "q8"])
+def test_weights_changed_in_place_are_used(llama, precision):
+    path, ids = llama / "model.safetensors", random_ids(5)
+    before, status = nextoken.load(llama, precision=precision).logits(ids), path.stat()
+    tensors = load_file(path)
+    with path.open("r+b") as file:
+        file.write(save(tensors | {"lm_head.weight": tensors["lm_head.weight"] * 2}, {"format": "pt"}))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # the size, inode and modified time are as they were
+    np.testing.assert_allclose(nextoken.load(llama, precision=precision).logits(ids), before * 2, atol=1e-4)

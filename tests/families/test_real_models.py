@@ -1,0 +1,33 @@
+"""Published weights against transformers in float64, and the toy against its worked example."""
+
+import numpy as np
+import pytest
+from support.tiny import assert_same_model, in_float64
+
+import nextoken
+
+PROMPT = "When Mary and John went to the store, John gave a drink to"
+MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def pair(request):
+    return nextoken.load(request.param), in_float64(request.param)
+
+
+def test_every_position_of_a_long_text(pair):
+    model, original = pair
+    ids = model.encode(np.__doc__ + np.linalg.__doc__)[:1020]
+    assert len(ids) == 1020
+    assert_same_model(model, original, ids, decoded=4)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.1])
+def test_greedy_ids(pair, penalty):
+    import torch
+
+    model, original = pair
+    ids = model.encode(PROMPT)
+    expected = original.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False, repetition_penalty=penalty)
+    expected = [id for id in expected[0, len(ids) :].tolist() if id != original.config.eos_token_id]
+    assert model.generate(ids, max_tokens=24, repetition_penalty=penalty).ids == expected
