@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
-import ml_dtypes
 import numpy as np
 
 from nextoken.arrays import Array
@@ -26,13 +25,18 @@ class Encoding:
     decode: Callable[[Array], Array | Codes]  # from uint8 [rows, bytes]
 
 
-def _plain(dtype: type) -> Encoding:
-    kind = np.dtype(dtype)
-    return Encoding(kind.name, kind.name, 1, kind.itemsize, lambda raw: raw.view(kind))
+def _bfloat16(raw: Array) -> Array:
+    import ml_dtypes
+
+    return raw.view(ml_dtypes.bfloat16)
 
 
-FLOATS = {"F32": _plain(np.float32), "F16": _plain(np.float16), "BF16": _plain(ml_dtypes.bfloat16)}
-FLOATS["F64"] = Encoding("float64", "float32", 1, 8, lambda raw: raw.view(np.float64).astype(np.float32))
+FLOATS = {
+    "F64": Encoding("F64", "float32", 1, 8, lambda raw: raw.view(np.float64).astype(np.float32)),
+    "F32": Encoding("F32", "float32", 1, 4, lambda raw: raw.view(np.float32)),
+    "F16": Encoding("F16", "float16", 1, 2, lambda raw: raw.view(np.float16)),
+    "BF16": Encoding("BF16", "bfloat16", 1, 2, _bfloat16),
+}
 
 
 @dataclass(frozen=True)
