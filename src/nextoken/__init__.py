@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from nextoken.engine import Piece, Reply
     from nextoken.loading import load
     from nextoken.model import Model
-    from nextoken.prediction import Candidate, Prediction
+    from nextoken.prediction import Candidate, Decision, Prediction
+    from nextoken.probes import Trace, combine, copy_from, load_trace, steer, zero_head
     from nextoken.streaming import Stream
 
 # Each name is imported when it is first used, so that `nextoken --help` need not load NumPy.
@@ -21,12 +22,15 @@ _HOMES = {
     "Reply": "engine",
     "Stream": "streaming",
     "load": "loading",
+    "Decision": "prediction",
+    **dict.fromkeys(("Trace", "combine", "copy_from", "load_trace", "steer", "zero_head"), "probes"),
 }
 
 __all__ = [
     "Candidate",
     "CapacityError",
     "CheckpointError",
+    "Decision",
     "Model",
     "NextokenError",
     "OptionError",
@@ -35,7 +39,13 @@ __all__ = [
     "PromptError",
     "Reply",
     "Stream",
+    "Trace",
+    "combine",
+    "copy_from",
     "load",
+    "load_trace",
+    "steer",
+    "zero_head",
 ]
 
 if not TYPE_CHECKING:

@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 
 from nextoken import plan as p
 from nextoken.errors import OptionError
-from nextoken.patches import AffinePatch, PatchFunction
+from nextoken.patches import AffinePatch, PatchFunction, is_grid
+
+RAW = "@raw"  # after a patched value's name: what it was before the patch
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,16 @@ class Editor:
                 raise OptionError(f"No value is named {pattern!r}. Near names: {', '.join(near)}.", option)
             found.update(names)
         return tuple(name for name in self.hooks if name in found)
+
+    def row_shape(self, name: str, positions: int) -> tuple[int, ...]:
+        """One token's share of a value, in a sequence of so many positions."""
+        if is_grid(name):
+            return self.heads(name), positions
+        return (self.hooks.get(name) or self._plan.named[name.removesuffix(RAW)]).shape
+
+    def heads(self, name: str) -> int:
+        """Of the attention that a value belongs to."""
+        return self.hooks[f"{name.rpartition('.')[0]}.hook_result"].shape[0]
 
     def edits(self, taps: tuple[str, ...], patches: Mapping[str, PatchFunction], entry: str | None = None) -> Edits:
         def is_called(name: str) -> bool:
@@ -94,13 +106,13 @@ def _patched(ops: Iterable[p.Op], edits: Edits, patched: Collection[str]) -> Ite
         if name == edits.entry:
             yield p.Given(name, (), shape, name, "add")
         elif name in edits.called:
-            yield replace(op, name=f"{name}@raw")
-            yield p.Patch(name, (f"{name}@raw",), shape, name)
+            yield replace(op, name=name + RAW)
+            yield p.Patch(name, (name + RAW,), shape, name)
         elif name in patched:
-            yield replace(op, name=f"{name}@raw")
+            yield replace(op, name=name + RAW)
             yield p.Given(f"{name}@keep", (), shape, name, "keep")
             yield p.Given(f"{name}@add", (), shape, name, "add")
-            yield p.Multiply(f"{name}@kept", (f"{name}@raw", f"{name}@keep"), shape)
+            yield p.Multiply(f"{name}@kept", (name + RAW, f"{name}@keep"), shape)
             yield p.Add(name, (f"{name}@kept", f"{name}@add"), shape)
         else:
             yield op

@@ -1,19 +1,25 @@
 """What users hold. It checks their arguments and hands the work to the engine."""
 
+from __future__ import annotations  # so that naming a probe's result does not import the probe
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
+from nextoken import probes
 from nextoken.arrays import Floats
 from nextoken.backends import memory
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Reply, Request
 from nextoken.errors import CapacityError, OptionError, PromptError
+from nextoken.patches import Patches
 from nextoken.prediction import Prediction
-from nextoken.request import Prompt, RequestMaker, token_ids
-from nextoken.sampling import Sampler, log_softmax
+from nextoken.probes.requests import PatchedRequestMaker
+from nextoken.request import Prompt, token_ids
+from nextoken.sampling import log_softmax
 from nextoken.streaming import Stream, replies
 from nextoken.summary import summarise
 
@@ -31,7 +37,7 @@ class Model:
         self.name, self.architecture = checkpoint.name, checkpoint.architecture
         self.tokenizer, self.context, self.precision = engine.tokenizer, engine.context, engine.backend.precision
         penalised = self.tokenizer.chat_template is not None or self.architecture.family == "toy"
-        self.request = RequestMaker(engine, self.architecture.vocabulary, 1.1 if penalised else 1.0)
+        self.request = PatchedRequestMaker(engine, self.architecture.vocabulary, 1.1 if penalised else 1.0)
 
     def __repr__(self) -> str:
         return f"<nextoken.Model {self.name}, {self.precision} on {self.engine.backend.name}>"
@@ -78,11 +84,10 @@ class Model:
         """One step, laid open. It takes the sampling settings and `patches`."""
         for name in options.keys() & {"max_tokens", "stop", "ignore_end"}:
             raise OptionError(f"predict makes one step, so it has no {name}; use generate.", name)
-        request = self.request(prompt, **options)
+        request = self.request(prompt, max_tokens=0, **options)
         kept: list[Floats] = []
         self._read(request, len(request.prompt) - 1, lambda _, rows: kept.append(rows[-1].copy()))
-        sampler = Sampler(request.sampling, request.prompt, self.tokenizer.size, constraint=request.constraint)
-        return Prediction(request.prompt, kept[0], sampler.explain(kept[0]), request.sampling, self.tokenizer)
+        return Prediction.of(request.prompt, kept[0], request.sampling, self.tokenizer)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Continue the prompt, piece by piece."""
@@ -109,6 +114,99 @@ class Model:
         """Answer a message, or a list of {"role", "content"}."""
         return self.stream_chat(messages, **options).reply
 
+    @property
+    def hooks(self) -> tuple[str, ...]:
+        """The name of every value that can be tapped or patched, in running order."""
+        return tuple(self.engine.editor.hooks)
+
+    @cached_property
+    def weights(self) -> probes.WeightView:
+        """Read-only, by TransformerLens's names and in its axis order."""
+        return probes.WeightView(self.checkpoint, self.engine.backend)
+
+    def trace(
+        self,
+        prompt: Prompt,
+        taps: str | Iterable[str] | None = None,
+        patches: Patches | None = None,
+        *,
+        max_tokens: int = 0,
+        start: int = 0,
+        logits: Literal["all", "last"] = "all",
+        memory_limit: int | None = None,
+        **options: Any,
+    ) -> probes.Trace:
+        """Run the prompt and up to `max_tokens` more, and keep the values that `taps` names, from position `start` on.
+
+        With no `taps` it keeps all that fits in `memory_limit` bytes (1 GB). `logits="last"` leaves out the logits
+        before the prompt's last token.
+        """
+        request = self.request(prompt, max_tokens=max_tokens, patches=patches, **options)
+        return probes.take_trace(self.checkpoint, self.engine, request, taps, start, logits, memory_limit)
+
+    def explain(self, trace: probes.Trace, step: int = 0) -> Prediction:
+        """A step of a trace, laid open. Step 0 chooses the token after the prompt."""
+        trace.require(self.checkpoint)
+        return trace.prediction(self.tokenizer, step)
+
+    def lens(self, prompt: Prompt | probes.Trace, position: int = -1, patches: Patches | None = None) -> probes.Lens:
+        """What the model would predict after `position` if it stopped at each layer."""
+        run = self._trace_or_reading(prompt, patches)
+        return probes.apply_lens(self.checkpoint, self.engine, run, position)
+
+    def why(
+        self,
+        prompt: Prompt | probes.Trace,
+        token: int | str | None = None,
+        other: int | str | None = None,
+        patches: Patches | None = None,
+    ) -> probes.Attribution:
+        """Why `token` and not `other`: their logit difference in parts. They default to the model's favourites."""
+        run = self._trace_or_reading(prompt, patches)
+        return probes.attribute(self.checkpoint, self.engine, self.weights, run, token, other)
+
+    def neighbours(self, word: int | str, count: int = 10) -> probes.Neighbours:
+        """The tokens whose embeddings point most nearly the way of a word's."""
+        return probes.find_neighbours(self.weights, self.tokenizer, word, count)
+
+    def similarity(self, first: int | str, second: int | str) -> probes.Similarity:
+        """The cosine between two words' embeddings."""
+        return probes.measure_similarity(self.weights, self.tokenizer, first, second)
+
+    def compare(
+        self,
+        prompt: Prompt,
+        first: Mapping[str, Any] | None = None,
+        second: Mapping[str, Any] | None = None,
+        *,
+        other: Model | None = None,
+        **options: Any,
+    ) -> probes.Comparison:
+        """Generate twice, and say where the runs part and how far apart they are at each step.
+
+        `first` and `second` are each run's own options, over those that both share. The second runs on `other`, such
+        as the same model at another precision. Both draw with one seed, and `max_tokens` is 32 unless given.
+        """
+        other = other or self
+        return probes.compare_runs((self.request, other.request), prompt, (first, second), options)
+
+    def sweep(
+        self,
+        prompt: Prompt,
+        source: Prompt,
+        token: int | str,
+        other: int | str | None = None,
+        *,
+        hook: str = "hook_resid_pre",
+        over: Literal["positions", "heads"] = "positions",
+    ) -> probes.Sweep:
+        """Activation patching: run `prompt` with `hook` copied from the run of `source`, for each layer and position.
+
+        Each run is scored by the logit of `token` less that of `other`, or without `other` by its log-probability.
+        """
+        requests = self._reading(prompt, None), self._reading(source, None)
+        return probes.run_sweep(self.checkpoint, self.engine, *requests, token, other, hook, over)
+
     def warm(self) -> None:
         """Prepare now the draft model that speculation would otherwise prepare in the background."""
         if self.engine.speculator:
@@ -117,6 +215,16 @@ class Model:
     def info(self) -> dict[str, Any]:
         """Shapes, parameters, memory and the kernels in use."""
         return summarise(self.checkpoint, self.engine)
+
+    def _reading(self, prompt: Prompt, patches: Patches | None) -> Request:
+        return self.request(prompt, max_tokens=0, patches=patches)
+
+    def _trace_or_reading(self, prompt: Prompt | probes.Trace, patches: Patches | None) -> Request | probes.Trace:
+        if not isinstance(prompt, probes.Trace):
+            return self._reading(prompt, patches)
+        if patches:
+            raise OptionError("A trace has already run, so it takes no patches; give a prompt instead.", "patches")
+        return prompt
 
     def _read(self, request: Request, start: int, reader: Callable[[int, Floats], None]) -> None:
         """Run the prompt alone, and show `reader` its logits from position `start` on, a chunk at a time."""

@@ -1,7 +1,8 @@
 """What a patch is: a function that replaces a named value in the middle of the forward pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,14 +10,34 @@ from nextoken.arrays import Array, Floats, Ints
 from nextoken.errors import OptionError
 
 PatchFunction = Callable[[Floats, Ints], Array]  # (value, absolute positions) → the new value
+Patches = Mapping[str, PatchFunction]  # by name or glob
+
+
+def is_grid(name: str) -> bool:
+    """Whether a value is [heads, tokens, positions so far]. Every other has the tokens first."""
+    return name.endswith((".hook_attn_scores", ".hook_pattern"))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a patch is about to be used."""
+
+    name: str
+    shape: tuple[int, ...]  # of one token's row; for a grid, (heads, reach)
+    prompt_tokens: int
+    reach: int  # the run reads no position from here on
 
 
 class AffinePatch(ABC):
     """A patch of the form `value · keep + add`. It runs as plan operations, inside the native call."""
 
+    def at(self, site: Site) -> "AffinePatch":
+        """The patch to run at `site`. One that cannot work there is refused now, before it shares a step."""
+        return self
+
     @abstractmethod
     def fill(self, keep: Floats, add: Floats, positions: Ints) -> None:
-        """Edit `keep` (ones) and `add` (zeros), both of the value's shape, for the tokens at `positions`."""
+        """Edit `keep` (ones) and `add` (zeros), which have a row for the token at each of `positions`."""
 
     def terms(self, shape: tuple[int, ...], positions: Ints) -> tuple[Floats, Floats]:
         keep, add = np.ones(shape, np.float32), np.zeros(shape, np.float32)
@@ -30,7 +51,11 @@ class AffinePatch(ABC):
 
 def apply_patch(name: str, patch: PatchFunction, value: Floats, positions: Ints) -> Floats:
     """Call a user's patch on its own copy of the value, and check what it returns."""
-    result = patch(value.copy(), positions)
+    if isinstance(patch, AffinePatch) and is_grid(name):
+        masked = np.isneginf(value)
+        changed = patch(np.where(masked, 0, value).swapaxes(0, 1), positions).swapaxes(0, 1)
+        return np.where(masked, value, changed)
+    result = patch(value.copy(), positions.copy())
     if result is None:
         raise OptionError(f"The patch for {name} returned None; return the new value.", "patches")
     result = np.asarray(result)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal, Self
 
 import numpy as np
 
-from nextoken.arrays import Floats
+from nextoken.arrays import Floats, Ints
 from nextoken.request import whole_number
-from nextoken.sampling import Choice, Sampling, softmax
+from nextoken.sampling import Choice, Sampler, Sampling, softmax
 from nextoken.text import Tokenizer
 
 
@@ -20,6 +21,36 @@ class Candidate:
     final: float  # after the penalty and the filters
 
 
+@dataclass(frozen=True)
+class Decision:
+    """Who chose a token: the draw if it was not the leader, else the penalty if that made it the leader."""
+
+    position: int
+    token: int
+    text: str
+    by: Literal["model", "penalty", "draw"]  # a logit bias counts as a penalty
+    rank: int  # by the model's own logits; its favourite is 1
+    prob: float  # the model's own
+    final: float  # its chance in the draw
+    entropy: float  # of the model's own distribution, in nats
+    cut: float  # the probability that the filters removed
+    favourite: int
+    favourite_text: str
+
+
+def leaders(scores: Floats, count: int) -> Ints:
+    """The ids of the highest scores, best first; ties go to the lower id."""
+    count = min(whole_number("count", count, 0), len(scores))
+    floor = np.partition(scores, -count)[-count] if count else np.inf
+    ids = np.flatnonzero(scores >= floor)
+    return ids[np.argsort(-scores[ids], kind="stable")][:count]
+
+
+def rank(scores: Floats, token: int) -> int:
+    """A token's place among the `leaders`, from 1."""
+    return 1 + int(np.count_nonzero(scores > scores[token]) + np.count_nonzero(scores[:token] == scores[token]))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     ids: list[int]  # the prompt
@@ -27,6 +58,15 @@ class Prediction:
     choice: Choice  # each stage between them and the chosen token
     sampling: Sampling
     tokenizer: Tokenizer = field(repr=False)
+
+    @classmethod
+    def of(cls, ids: list[int], logits: Floats, sampling: Sampling, tokenizer: Tokenizer, generated: int = 0) -> Self:
+        """Choose from logits that are already known. The last `generated` ids are reply, not prompt."""
+        prompt_tokens = len(ids) - generated
+        sampler = Sampler(sampling, ids[:prompt_tokens], tokenizer.size)
+        for token in ids[prompt_tokens:]:
+            sampler.accept(token)
+        return cls(ids, logits, sampler.explain(logits), sampling, tokenizer)
 
     @cached_property
     def probs(self) -> Floats:
@@ -49,15 +89,38 @@ class Prediction:
     def seed(self) -> int | None:
         return self.sampling.seed
 
+    @cached_property
+    def decision(self) -> Decision:
+        logits, token = self.logits[: self.tokenizer.size], self.token
+        favourite, leader = int(logits.argmax()), int(self.choice.scores.argmax())
+        possible = self.probs[self.probs > 0]
+        return Decision(
+            position=len(self.ids),
+            token=token,
+            text=self.text,
+            by="draw" if token != leader else "penalty" if token != favourite else "model",
+            rank=rank(logits, token),
+            prob=self.probs.item(token),
+            final=self.final.item(token),
+            entropy=abs(float((possible * np.log(possible)).sum(dtype=np.float64))),
+            cut=float(sum(cut.mass for cut in self.choice.cuts)),
+            favourite=favourite,
+            favourite_text=self.tokenizer.token_text(favourite),
+        )
+
     def candidate(self, token: int) -> Candidate:
         numbers = (array.item(token) for array in (self.logits, self.probs, self.final))
         return Candidate(token, self.tokenizer.token_text(token), *numbers)
 
     def top(self, count: int = 10) -> list[Candidate]:
         """The tokens that the model rates highest, best first."""
-        order = np.argsort(-self.logits[: self.tokenizer.size], kind="stable")
-        return [self.candidate(token) for token in order[: whole_number("count", count, 0)].tolist()]
+        return [self.candidate(token) for token in leaders(self.logits[: self.tokenizer.size], count).tolist()]
 
     def __repr__(self) -> str:
-        leaders = ", ".join(f"{candidate.text!r} {candidate.prob:.3f}" for candidate in self.top(5))
-        return f"<Prediction {self.text!r} (id {self.token}) from {leaders}, …>"
+        best = ", ".join(f"{candidate.text!r} {candidate.prob:.3f}" for candidate in self.top(5))
+        return f"<Prediction {self.text!r} (id {self.token}) from {best}, …>"
+
+    def _repr_html_(self) -> str:
+        from nextoken.notebook import prediction_html
+
+        return prediction_html(self)

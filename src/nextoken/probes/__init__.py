@@ -1,0 +1,44 @@
+"""Ways to see inside a model and to change what happens there. Each is imported when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nextoken.probes.attribution import Attribution as Attribution
+    from nextoken.probes.attribution import attribute as attribute
+    from nextoken.probes.comparison import Comparison as Comparison
+    from nextoken.probes.comparison import compare_runs as compare_runs
+    from nextoken.probes.helpers import combine as combine
+    from nextoken.probes.helpers import copy_from as copy_from
+    from nextoken.probes.helpers import steer as steer
+    from nextoken.probes.helpers import zero_head as zero_head
+    from nextoken.probes.lens import Lens as Lens
+    from nextoken.probes.lens import apply_lens as apply_lens
+    from nextoken.probes.neighbours import Neighbours as Neighbours
+    from nextoken.probes.neighbours import Similarity as Similarity
+    from nextoken.probes.neighbours import find_neighbours as find_neighbours
+    from nextoken.probes.neighbours import measure_similarity as measure_similarity
+    from nextoken.probes.sweep import Sweep as Sweep
+    from nextoken.probes.sweep import run_sweep as run_sweep
+    from nextoken.probes.trace import Trace as Trace
+    from nextoken.probes.trace import load_trace as load_trace
+    from nextoken.probes.tracing import take_trace as take_trace
+    from nextoken.probes.weight_view import WeightView as WeightView
+else:
+    _NAMES = {
+        "attribution": ("Attribution", "attribute"),
+        "comparison": ("Comparison", "compare_runs"),
+        "helpers": ("combine", "copy_from", "steer", "zero_head"),
+        "lens": ("Lens", "apply_lens"),
+        "neighbours": ("Neighbours", "Similarity", "find_neighbours", "measure_similarity"),
+        "sweep": ("Sweep", "run_sweep"),
+        "trace": ("Trace", "load_trace"),
+        "tracing": ("take_trace",),
+        "weight_view": ("WeightView",),
+    }
+
+    def __getattr__(name):
+        for module, names in _NAMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,201 @@
+"""Why this token and not that one: the difference of two logits, split over all that wrote to the residual stream.
+
+Once each norm's divisor is held at its value in this run, the way from any such writer to the logits is linear. So the
+difference is carried backwards through the plan as a direction, and each writer's part is its output along it.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nextoken import plan as p
+from nextoken.arrays import Array
+from nextoken.checkpoint import Checkpoint
+from nextoken.edits import RAW, Editor
+from nextoken.engine import Engine, Request
+from nextoken.errors import NextokenError, OptionError
+from nextoken.prediction import leaders
+from nextoken.probes.recording import Recording
+from nextoken.probes.trace import Trace
+from nextoken.probes.weight_view import WeightView
+from nextoken.probes.words import token_of
+from nextoken.request import whole_number
+
+Kind = Literal["embedding", "position", "head", "mixer", "mlp", "bias", "patch", "rounding"]
+
+TAPS = ("hook_*embed", "*.hook_scale", "*.hook_z", "*.hook_attn_out", "*.hook_mlp_out")  # what a trace needs
+
+_HEAD = "unembed.out"
+_EMBEDDINGS: dict[str, Kind] = {"hook_embed": "embedding", "hook_pos_embed": "position"}
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str
+    kind: Kind
+    layer: int | None
+    head: int | None
+    value: float  # positive for the token, negative for the other
+
+
+@dataclass(frozen=True, repr=False)
+class Attribution:
+    token: int
+    text: str
+    other: int
+    other_text: str
+    difference: float  # the token's logit less the other's
+    parts: list[Part]  # in running order; the last is what rounding in the forward pass leaves over
+
+    def top(self, count: int = 10) -> list[Part]:
+        """The largest parts, for or against."""
+        return sorted(self.parts, key=lambda part: -abs(part.value))[: whole_number("count", count, 0)]
+
+    def __repr__(self) -> str:
+        largest = ", ".join(f"{part.label} {part.value:+.3f}" for part in self.top(4))
+        return f"<Attribution {self.text!r} over {self.other_text!r} by {self.difference:.3f}: {largest}, …>"
+
+    def _repr_html_(self) -> str:
+        from nextoken.notebook import attribution_html
+
+        return attribution_html(self)
+
+
+def attribute(
+    checkpoint: Checkpoint,
+    engine: Engine,
+    weights: WeightView,
+    run: Request | Trace,
+    token: int | str | None,
+    other: int | str | None,
+) -> Attribution:
+    """At the last position of a prompt or a trace."""
+    tokenizer = engine.tokenizer
+    asked = [None if given is None else token_of(tokenizer, given) for given in (token, other)]
+    if asked[0] == asked[1] is not None:
+        raise OptionError("token and other are the same token; give two different ones.", "other")
+    if isinstance(run, Trace):
+        run.require(checkpoint)
+        stream = _Stream(checkpoint.plan, engine.editor, weights, run.patched)
+        if hidden := [name for name in stream.taps() if name not in engine.editor.hooks]:
+            raise OptionError(f"No trace holds {hidden[0]}, which why needs here. Give it the prompt and any patches.")
+        taps, logits = {name: run[name] for name in stream.taps()}, run.logits[-1]
+    else:
+        stream, last = _Stream(checkpoint.plan, engine.editor, weights, run.patches), len(run.prompt) - 1
+        taps, (logits,) = Recording(engine, run, stream.taps(), last, last).run()
+    if not np.isfinite(logits).all():
+        raise NextokenError("The logits are not finite, so they cannot be split. Check the weights and any patches.")
+    favourites = (best for best in leaders(logits[: tokenizer.size], 2).tolist() if best not in asked)
+    first, second = (next(favourites) if given is None else given for given in asked)
+
+    rows = weights.row(stream.head.weight, first).astype(np.float64) - weights.row(stream.head.weight, second)
+    values = {name: value[-1].astype(np.float64) for name, value in taps.items()}
+    parts = stream.split(rows * checkpoint.architecture.logit_scale, values)
+    difference = logits.item(first) - logits.item(second)
+    parts.append(Part("rounding", "rounding", None, None, difference - math.fsum(part.value for part in parts)))
+    return Attribution(first, tokenizer.token_text(first), second, tokenizer.token_text(second), difference, parts)
+
+
+class _Stream:
+    """The operations on the linear way to the head, and the writers at which that way ends."""
+
+    def __init__(self, plan: p.Plan, editor: Editor, weights: WeightView, patched: Collection[str]) -> None:
+        self._editor, self._weights, self._patched = editor, weights, patched
+        head = plan.named[_HEAD]
+        assert isinstance(head, p.Linear)
+        self.head = head
+        self._ops: list[p.Op] = []  # last first
+        reached = set(head.inputs)
+        for op in reversed(plan.ops):
+            if op.name in reached:
+                self._ops.append(op)
+                reached.update(() if self._writes(op) else _terms(op))
+
+    def taps(self) -> tuple[str, ...]:
+        names: list[str] = []
+        for op in self._ops:
+            if self._writes(op):
+                names.append(self._by_head(op) or op.name)
+            elif op.name in self._patched:
+                names += op.name, op.name + RAW
+            if isinstance(op, p.Normalise):
+                names.append(op.inputs[1])
+        return tuple(dict.fromkeys(reversed(names)))
+
+    def split(self, direction: Array, values: Mapping[str, Array]) -> list[Part]:
+        directions = {self.head.inputs[0]: direction}
+        found: list[list[Part]] = []
+        for op in self._ops:
+            along = directions.pop(op.name)
+            if self._writes(op):
+                found.append(list(self._written(op, along, values)))
+                continue
+            if op.name in self._patched:
+                change = values[op.name] - values[op.name + RAW]
+                found.append([_part(f"patch of {op.name}", "patch", op, along @ change)])
+            match op:
+                case p.Scale():
+                    along = along * op.factor
+                case p.Normalise():
+                    along = (along - along.mean() * op.norm.centre) / values[op.inputs[1]]
+                case p.Affine():
+                    if op.bias:
+                        label = f"{_place(op.bias)} bias"
+                        found.append([_part(label, "bias", op, along @ self._weights.stored(op.bias))])
+                    along = along * (op.offset + self._weights.stored(op.gain))
+            for name in _terms(op):
+                directions[name] = directions.get(name, 0) + along
+        return [part for parts in reversed(found) for part in parts]
+
+    def _writes(self, op: p.Op) -> bool:
+        """Attention is followed further back than other sublayers are, to its heads."""
+        block, _, kind = op.name.rpartition(".")
+        if kind == "hook_attn_out":
+            return f"{block}.attn.hook_result" not in self._editor.hooks
+        passes = isinstance(op, p.Alias | p.Scale | p.Add | p.Normalise | p.Affine)
+        return not passes or kind in (*_EMBEDDINGS, "hook_mlp_out")
+
+    def _by_head(self, op: p.Op) -> str | None:
+        """If `op` projects attention's output: the value from which each head's share can be had."""
+        result = f"{op.name.rpartition('.')[0]}.hook_result"
+        if not (isinstance(op, p.Linear) and result in self._editor.hooks):
+            return None
+        return result if result in self._patched else op.inputs[0]
+
+    def _written(self, op: p.Op, along: Array, values: Mapping[str, Array]) -> Iterator[Part]:
+        block = f"block {_layer(op)}"
+        if op.name in _EMBEDDINGS:
+            yield _part(_EMBEDDINGS[op.name], _EMBEDDINGS[op.name], op, along @ values[op.name])
+        elif isinstance(op, p.Linear) and (source := self._by_head(op)):
+            back = np.einsum("o,oi->i", along, self._weights.stored(op.weight)) if source in op.inputs else along
+            value = values[source].reshape(self._editor.heads(op.name), -1)
+            shares = (value * back.reshape(-1, value.shape[1])).sum(1)
+            for head, share in enumerate(shares):
+                yield _part(f"{block} head {head}", "head", op, share, head)
+            if op.bias:
+                yield _part(f"{block} attention bias", "bias", op, along @ self._weights.stored(op.bias))
+        elif op.name.endswith(".hook_mlp_out"):
+            yield _part(f"{block} feed-forward", "mlp", op, along @ values[op.name])
+        else:
+            yield _part(f"{block} mixer", "mixer", op, along @ values[op.name])
+
+
+def _terms(op: p.Op) -> tuple[str, ...]:
+    """The inputs that an operation is linear in."""
+    return op.inputs if isinstance(op, p.Add) else op.inputs[:1]
+
+
+def _layer(op: p.Op) -> int | None:
+    return int(op.name.split(".")[1]) if op.name.startswith("blocks.") else None
+
+
+def _place(weight: str) -> str:
+    """blocks.3.ln1.bias → block 3 ln1"""
+    return weight.rpartition(".")[0].replace("blocks", "block").replace(".", " ")
+
+
+def _part(label: str, kind: Kind, op: p.Op, value: Array, head: int | None = None) -> Part:
+    return Part(label, kind, _layer(op), head, float(value))

@@ -1,0 +1,85 @@
+"""Run a request through the engine, and keep what it computes on the way."""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from nextoken.arrays import Floats
+from nextoken.engine import Engine, Request, Sequence
+from nextoken.engine.sequence import StoppedBy
+from nextoken.patches import is_grid
+from nextoken.plan import LOGITS
+from nextoken.prediction import Decision, Prediction
+from nextoken.sampling import Sampler
+
+
+class Recording(Sequence):
+    """A sequence that keeps the values of `taps` from position `start` on, and the logits from `logits_start` on.
+
+    The reply's last token is read too, although nothing is chosen after it, so that every token has its row.
+    """
+
+    def __init__(self, engine: Engine, request: Request, taps: tuple[str, ...], start: int, logits_start: int) -> None:
+        request = replace(request, taps=taps, taps_from=start, logits_from=logits_start)
+        request.on_logits, request.on_taps, request.on_choice = self._keep_logits, self._keep_taps, self._keep_decision
+        super().__init__(request, engine.editor.edits(taps, request.patches), engine.tokenizer, engine.context)
+        self.decisions: list[Decision] = []
+        self._engine, self._logits_start = engine, logits_start
+        self._logits = np.empty((self.limit - logits_start, engine.editor.row_shape(LOGITS, 0)[0]), np.float32)
+        self._chunks: dict[str, list[Floats]] = {name: [] for name in taps}
+        self._kept = start  # the first position whose taps are still to come
+        self._ending: StoppedBy | None = None
+
+    def run(self) -> tuple[dict[str, Floats], Floats]:
+        """The taps and the logits."""
+        self._engine.scheduler.waiting.append(self)
+        try:
+            deque(self._engine.pieces(self), maxlen=0)
+            taps = {name: _joined(name, self._chunks.pop(name)) for name in self.request.taps}
+            return taps, self._logits[: len(self.tokens) - self._logits_start]
+        finally:  # the observers refer back to this object, and would keep its arrays until the next collection
+            self.request.on_logits = self.request.on_taps = self.request.on_choice = None
+
+    def choose(self, logits: Floats) -> None:
+        self._keep_logits(len(self.tokens) - 1, logits[None])
+        if self._ending:
+            super()._finish(self._ending)
+        else:
+            super().choose(logits)
+
+    def _finish(self, why: StoppedBy) -> None:
+        if self.computed < len(self.tokens):
+            self._ending = why
+        else:
+            super()._finish(why)
+
+    def _keep_logits(self, first: int, rows: Floats) -> None:
+        self._logits[first - self._logits_start :][: len(rows)] = rows
+
+    def _keep_taps(self, first: int, values: dict[str, Floats]) -> None:
+        seen = self._kept - first  # rows before `start`, or that are being computed again
+        for name, value in values.items():
+            count = value.shape[is_grid(name)]
+            if seen < count:
+                new = value[:, seen:] if is_grid(name) else value[seen:]
+                self._chunks[name].append(new.copy() if seen else value)
+                self._kept = first + count
+
+    def _keep_decision(self, sampler: Sampler, logits: Floats, token: int) -> None:
+        step = Prediction(self.tokens, logits, sampler.explain(logits), sampler.settings, self._engine.tokenizer)
+        self.decisions.append(step.decision)
+
+
+def _joined(name: str, chunks: list[Floats]) -> Floats:
+    if len(chunks) == 1:
+        return chunks[0]
+    if not is_grid(name):
+        return np.concatenate(chunks)
+    heads, _, positions = chunks[-1].shape
+    masked = -np.inf if name.endswith("scores") else 0
+    grid, row = np.full((heads, sum(chunk.shape[1] for chunk in chunks), positions), masked, np.float32), 0
+    for chunk in chunks:
+        grid[:, row : row + chunk.shape[1], : chunk.shape[2]] = chunk
+        row += chunk.shape[1]
+    return grid

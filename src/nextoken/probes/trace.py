@@ -1,0 +1,109 @@
+"""The record of one run. It is plain data: it outlives its model, and can be saved."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from nextoken.arrays import Floats
+from nextoken.checkpoint import Checkpoint
+from nextoken.engine import Reply
+from nextoken.errors import OptionError
+from nextoken.prediction import Decision, Prediction
+from nextoken.request import whole_number
+from nextoken.sampling import Sampling
+from nextoken.text import Tokenizer
+
+
+class UnknownName(OptionError, KeyError):
+    """A failed look-up by name. It is a KeyError so that `in` and `get` work."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    @classmethod
+    def among(cls, names: Mapping[str, object], name: object, what: str, cure: str = "") -> "UnknownName":
+        near = get_close_matches(str(name), names, n=3, cutoff=0.3)
+        return cls(f"{what} {name!r:.120}.{cure}" + (f" Near names: {', '.join(near)}." if near else ""))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace(Mapping[str, Floats]):
+    """The tapped values by name. Each has a row for every position from `start` on."""
+
+    model: str
+    precision: str
+    ids: list[int]  # the prompt, then the reply
+    tokens: list[str]  # each id's text
+    prompt_tokens: int
+    start: int
+    logits: Floats  # for the last `len(logits)` positions: by default, all
+    taps: Mapping[str, Floats]
+    left_out: tuple[str, ...]  # what did not fit, when everything was asked for
+    patched: tuple[str, ...]
+    sampling: Sampling
+    reply: Reply | None  # None when nothing was to be generated
+    decisions: list[Decision]  # one for each chosen token, an end token included
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's own would compare arrays
+
+    def __getitem__(self, name: str) -> Floats:
+        if name in self.left_out:
+            raise UnknownName(f"{name} did not fit in the memory limit. Name it in taps, or raise memory_limit.")
+        if name not in self.taps:
+            raise UnknownName.among(self.taps, name, "This trace does not hold", " Name it in taps.")
+        return self.taps[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.taps
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.taps)
+
+    def __len__(self) -> int:
+        return len(self.taps)
+
+    @property
+    def nbytes(self) -> int:
+        return self.logits.nbytes + sum(value.nbytes for value in self.taps.values())
+
+    def require(self, checkpoint: Checkpoint) -> None:
+        """Refuse a model that this cannot be a trace of. Its name is no test, since a folder can move."""
+        texts = map(checkpoint.tokenizer.token_text, self.ids)
+        stream = (value for name, value in self.taps.items() if ".hook_resid_" in name)
+        if (
+            self.logits.shape[1] != checkpoint.architecture.vocabulary
+            or any(value.shape[1] != checkpoint.architecture.width for value in stream)
+            or list(texts) != self.tokens
+        ):
+            raise OptionError(f"This trace is of {self.model}, not of {checkpoint.name}. Load that model.")
+
+    def prediction(self, tokenizer: Tokenizer, step: int = 0) -> Prediction:
+        """The choice after the prompt and `step` generated tokens."""
+        steps = len(self.ids) - self.prompt_tokens
+        if whole_number("step", step, 0) > steps:
+            raise OptionError(f"step must be from 0 to {steps} in this trace, not {step}.", "step")
+        ids = self.ids[: self.prompt_tokens + step]
+        return Prediction.of(ids, self.logits[step - steps - 1], self.sampling, tokenizer, generated=step)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, whole or not at all. `nextoken.load_trace` reads it."""
+        from nextoken.probes import trace_file
+
+        trace_file.write(vars(self), path)
+
+    def __repr__(self) -> str:
+        left_out = f", {len(self.left_out)} left out" if self.left_out else ""
+        return f"<Trace of {self.model}: {len(self.ids)} tokens, {len(self)} values{left_out}>"
+
+    def _repr_html_(self) -> str:
+        from nextoken.notebook import trace_html
+
+        return trace_html(self)
+
+
+def load_trace(path: str | os.PathLike[str]) -> Trace:
+    """Read what `Trace.save` wrote, in this release or an earlier one. It needs no model."""
+    from nextoken.probes import trace_file
+
+    return Trace(**trace_file.read(path))

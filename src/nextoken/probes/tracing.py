@@ -1,0 +1,97 @@
+"""`Model.trace`: settle what to keep, check that it fits, and record it."""
+
+from collections.abc import Iterable, Mapping
+from math import prod
+from numbers import Integral
+
+from nextoken.backends import memory
+from nextoken.checkpoint import Checkpoint
+from nextoken.engine import Engine, Request
+from nextoken.errors import CapacityError, OptionError
+from nextoken.probes.recording import Recording
+from nextoken.probes.requests import reach
+from nextoken.probes.trace import Trace
+from nextoken.request import whole_number
+
+MEMORY_LIMIT = 10**9  # bytes of values and logits in one trace
+_FIRST = ("hook_embed", "hook_pos_embed", "hook_resid_post", "hook_resid_pre", "attn.hook_pattern")
+
+
+def take_trace(
+    checkpoint: Checkpoint,
+    engine: Engine,
+    request: Request,
+    taps: str | Iterable[str] | None,
+    start: int = 0,
+    logits: str = "all",
+    memory_limit: int | None = None,
+) -> Trace:
+    if logits not in ("all", "last"):
+        raise OptionError(f"logits must be 'all' or 'last', not {logits!r}.", "logits")
+    limit = MEMORY_LIMIT if memory_limit is None else whole_number("memory_limit", memory_limit, 1)
+    editor, prompt_tokens, positions = engine.editor, len(request.prompt), reach(engine, request)
+    start = position_in("start", start, prompt_tokens)
+    logits_start = start if logits == "all" else prompt_tokens - 1
+    logit_bytes = 4 * (positions - logits_start) * checkpoint.architecture.vocabulary
+
+    def size(name: str) -> int:
+        return 4 * (positions - start) * prod(editor.row_shape(name, positions))
+
+    if taps is None:
+        names = _fitting({name: size(name) for name in editor.hooks}, limit - logit_bytes)
+    else:
+        names = editor.match(taps if isinstance(taps, Iterable) and not isinstance(taps, str) else [taps])
+    _require(sum(map(size, names)), logit_bytes, limit)
+
+    recording = Recording(engine, request, names, start, logits_start)
+    values, scores = recording.run()
+    return Trace(
+        model=checkpoint.name,
+        precision=engine.backend.precision,
+        ids=recording.tokens,
+        tokens=list(map(engine.tokenizer.token_text, recording.tokens)),
+        prompt_tokens=prompt_tokens,
+        start=start,
+        logits=scores,
+        taps=values,
+        left_out=tuple(name for name in editor.hooks if name not in values) if taps is None else (),
+        patched=tuple(request.patches),
+        sampling=request.sampling,
+        reply=recording.reply if request.max_tokens else None,
+        decisions=recording.decisions,
+    )
+
+
+def position_in(name: str, position: int, count: int) -> int:
+    """One of `count` positions; a negative one counts from the end."""
+    if isinstance(position, bool) or not isinstance(position, Integral) or not -count <= position < count:
+        raise OptionError(f"{name} must be a whole number from {-count} to {count - 1}, not {position!r}.", name)
+    return int(position) % count
+
+
+def _fitting(sizes: Mapping[str, int], room: int) -> tuple[str, ...]:
+    """A kind of value is kept for every layer or for none: the most used kinds first, and then the smallest."""
+    kinds: dict[str, list[str]] = {}
+    for name in sizes:
+        kinds.setdefault(name.split(".", 2)[2] if name.startswith("blocks.") else name, []).append(name)
+    totals = {kind: sum(sizes[name] for name in names) for kind, names in kinds.items()}
+    kept: set[str] = set()
+    for kind in sorted(kinds, key=lambda kind: ((*_FIRST, kind).index(kind), totals[kind])):
+        if totals[kind] <= room:
+            room -= totals[kind]
+            kept.update(kinds[kind])
+    return tuple(name for name in sizes if name in kept)
+
+
+def _require(value_bytes: int, logit_bytes: int, limit: int) -> None:
+    needed = value_bytes + logit_bytes
+    if needed > limit:
+        bound = f"memory_limit is {memory.show(limit)}. Raise it, or tap"
+    elif needed > 1 << 28 and needed > (free := memory.available()):
+        bound = f"{memory.show(free)} is available. Tap"
+    else:
+        return
+    raise CapacityError(
+        f"This trace needs {memory.show(value_bytes)} for its values and {memory.show(logit_bytes)} for its logits, "
+        f"and {bound} fewer values, keep fewer positions (start, max_tokens), or pass logits='last'."
+    )
