@@ -163,3 +163,12 @@ def test_choosing_among_gguf_names():
     assert gguf_names.choose(names, "UD-Q4_K_M") == gguf_names.choose(names, "m-UD-Q4_K_M.gguf") == names[2:3]
     assert gguf_names.choose(names, "Q8_0") == parts
     assert gguf_names.choose(names, "F16") == gguf_names.choose(names, "Q4_K") == []
+
+
+def test_a_hub_that_cannot_be_reached(hub, llama):
+    open_checkpoint("own/llama")
+    hub.shutdown()
+    hub.server_close()
+    assert open_checkpoint("own/llama").architecture.width == 60
+    with pytest.raises(CheckpointError, match=r"Cannot download own/other.*Check the network"):
+        open_checkpoint("own/other")

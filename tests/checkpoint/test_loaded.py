@@ -35,3 +35,11 @@ def test_weights_changed_in_place_are_used(llama, precision):
         file.write(save(tensors | {"lm_head.weight": tensors["lm_head.weight"] * 2}, {"format": "pt"}))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # the size, inode and modified time are as they were
     np.testing.assert_allclose(nextoken.load(llama, precision=precision).logits(ids), before * 2, atol=1e-4)
+
+
+def test_a_tokenizer_with_more_tokens_than_the_embedding_has_rows(tmp_path):
+    """Gemma 3's text-only models keep the image token in their tokenizer."""
+    model = nextoken.load(write_tiny(tmp_path, "llama", vocab_size=257, eos_token_id=2))
+    assert len(model.generate("the", max_tokens=5, ignore_end=True, seed=0).ids) == 5
+    with pytest.raises(nextoken.PromptError, match="257"):
+        model.generate("</s>")

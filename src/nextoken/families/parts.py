@@ -52,7 +52,7 @@ def windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
 
 def feed_forward(config: Config, activation: str = "hidden_act", **fields: Any) -> FeedForward:
     """A gated feed-forward layer."""
-    function = config.choice(activation, ACTIVATIONS, "silu")
+    function = config.over({activation: "silu"}).choice(activation, ACTIVATIONS)
     return replace(FeedForward(config.count("intermediate_size"), function, True, config.flag("mlp_bias")), **fields)
 
 
