@@ -29,7 +29,8 @@ Messages = str | Iterable[Mapping[str, Any]]
 class Model:
     """A loaded model; `nextoken.load` makes one. Threads may share it, and their requests then share steps.
 
-    `options` are `max_tokens`, `stop`, `cache`, `ignore_end`, `patches` and the sampling settings.
+    `options` are `max_tokens`, `stop`, `cache`, `ignore_end`, `patches`, `json_schema`, `regex` and the sampling
+    settings. The chat methods also take `tools`, `tool_choice` and `parallel_tool_calls`.
     """
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
@@ -107,8 +108,8 @@ class Model:
         self, messages: Messages, template_arguments: Mapping[str, Any] | None = None, **options: Any
     ) -> Stream:
         """Answer a message or a conversation, piece by piece."""
-        request = self.request(self.chat_prompt(messages, **(template_arguments or {})), **options)
-        return Stream(self.engine, replace(request, continues=False))
+        chat = self.request.chat(messages, template_arguments, **options)
+        return Stream(self.engine, chat.request, chat.reader())
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """Answer a message, or a list of {"role", "content"}."""

@@ -1,8 +1,10 @@
 """Turn what a user passes into a checked `Request`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,7 +12,13 @@ from nextoken.engine import Engine, Request
 from nextoken.errors import OptionError, PromptError
 from nextoken.patches import PatchFunction
 from nextoken.sampling import Sampling
+from nextoken.text.messages import check_tools
 from nextoken.text.stream import check_stops
+
+if TYPE_CHECKING:
+    from nextoken.structured.calls import CallReader
+    from nextoken.structured.grammar import Compiler, Grammar
+    from nextoken.structured.tools import Tools
 
 Prompt = str | Iterable[int]
 
@@ -38,6 +46,17 @@ def token_ids(ids: object, vocabulary: int) -> list[int]:
         token = next(token for token in checked if not 0 <= token < vocabulary)
         raise PromptError(f"Token id {token} is outside the vocabulary of {vocabulary} (ids 0 to {vocabulary - 1}).")
     return checked
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A request for a chat reply, and the tools that the reply may call."""
+
+    request: Request
+    tools: "Tools | None"
+
+    def reader(self, choice: int = 0) -> "CallReader | None":
+        return self.tools and self.tools.reader((self.request.prompt, self.request.sampling.seed, choice))
 
 
 class RequestMaker:
@@ -69,23 +88,79 @@ class RequestMaker:
                 found[name] = patch
         return found
 
-    def __call__(
+    def __call__(self, prompt: Prompt, /, **options: Any) -> Request:
+        return self._request(prompt, None, **options)
+
+    def chat(
+        self,
+        messages: Any,
+        /,
+        template_arguments: Mapping[str, Any] | None = None,
+        *,
+        tools: Any = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
+        **options: Any,
+    ) -> Chat:
+        tokenizer, arguments, offer = self._engine.tokenizer, template_arguments or {}, None
+        if not isinstance(arguments, Mapping) or arguments.keys() & {"messages", "tools", "self"}:
+            message = "template_arguments must map names other than messages and tools to values."
+            raise OptionError(message, "template_arguments")
+        if check_tools(tools):
+            from nextoken.structured.tools import Tools
+
+            offer = Tools(tokenizer, tools, tool_choice, bool(parallel_tool_calls))
+            messages, offer = offer.history(messages), offer if offer.offered else None
+        elif tool_choice not in (None, "auto", "none"):
+            raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")
+        prompt = tokenizer.chat_prompt(messages, offer and offer.definitions, **arguments)
+        # A reply stands alone, and loses a first space, unless a regex has asked for that space.
+        return Chat(replace(self._request(prompt, offer, **options), continues=bool(options.get("regex"))), offer)
+
+    def _request(
         self,
         prompt: Prompt,
+        offer: "Tools | None",
+        /,
         *,
         max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
         cache: bool = True,
         ignore_end: bool = False,
         patches: Mapping[str, PatchFunction] | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
         **sampling: Any,
     ) -> Request:
+        for name in sampling.keys() & {"tools", "tool_choice"}:
+            raise OptionError(f"{name} goes through the chat template. Use chat.", name)
+        constrained = offer is not None or json_schema is not None or regex is not None
+        if constrained and ignore_end:
+            raise OptionError("ignore_end cannot go with a schema, a regex or tools. Leave it out.", "ignore_end")
         return Request(
-            sampling=Sampling.resolve(self.default_penalty, **sampling),
+            sampling=Sampling.resolve(1.0 if constrained else self.default_penalty, **sampling),
             max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             stop=check_stops(stop),
             cache=bool(cache),
             ignore_end=bool(ignore_end),
             patches=self.patches(patches),
             prompt=self.prompt(prompt),
+            constraint=self._grammar(json_schema, regex, offer) if constrained else None,
         )
+
+    def _grammar(self, json_schema: Any, regex: str | None, offer: "Tools | None") -> "Grammar":
+        from nextoken.structured.grammar import json_rule, regex_rule
+
+        if json_schema is not None and regex is not None:
+            raise OptionError("regex and a JSON schema cannot both shape one reply. Give one of them.", "regex")
+        rule = None
+        if json_schema is not None or regex is not None:
+            rule = json_rule(json_schema, "json_schema") if regex is None else regex_rule(regex)
+            alone = self._compile(f"start: {rule}", "json_schema" if regex is None else "regex")
+        return self._compile(offer.grammar(rule), "tools") if offer else alone
+
+    @cached_property
+    def _compile(self) -> "Compiler":
+        from nextoken.structured.grammar import Compiler
+
+        return Compiler(self._engine.tokenizer)

@@ -1,43 +1,69 @@
 """Requests, run: as a stream of pieces, to the end, or many at once."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Self
 
 from nextoken.engine import Engine, Piece, Reply, Request, Sequence
 from nextoken.engine.scheduler import MAX_RUNNING
 from nextoken.errors import NextokenError
+from nextoken.structured.calls import CallReader
 
 
 class Stream(Iterator[Piece]):
     """A reply as it is made. Work starts when the first piece is asked for, and stops if the stream is dropped."""
 
-    def __init__(self, engine: Engine, request: Request) -> None:
-        self._engine, self._request = engine, request
+    def __init__(self, engine: Engine, request: Request, calls: CallReader | None = None) -> None:
+        """With `calls`, tool calls are taken out of the text and put in the reply's `tool_calls`."""
+        self._engine, self._request, self._calls = engine, request, calls
+        self._shown: list[str] = []
         self._sequence: Sequence | None = None
 
-    def __next__(self) -> Piece:
+    def start(self) -> None:
+        """Queue the work now, so that it shares the steps of other streams."""
         if self._sequence is None:
             self._sequence = self._engine.submit(self._request)
             self._pieces = self._engine.pieces(self._sequence)
+            if self._calls:
+                self._pieces = _without_calls(self._pieces, self._calls, self._shown)
+
+    def __next__(self) -> Piece:
+        if self._sequence is None:
+            self.start()
         return next(self._pieces)
 
     @property
     def reply(self) -> Reply:
         """The whole reply. Asking for it runs the stream to its end."""
         deque(self, maxlen=0)
-        return _reply(self._sequence)
+        reply = _reply(self._sequence)
+        return replace(reply, text="".join(self._shown), tool_calls=self._calls.calls) if self._calls else reply
 
     def close(self) -> None:
         if self._sequence:
             self._pieces.close()
+            self._engine.cancel(self._sequence)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _without_calls(
+    pieces: Generator[Piece, None, None], calls: CallReader, shown: list[str]
+) -> Generator[Piece, None, None]:
+    with closing(pieces):
+        for piece in pieces:
+            shown.append("".join(part for part in calls.push(piece.text) if isinstance(part, str)))
+            yield Piece(shown[-1], piece.token)
+    if rest := calls.finish():
+        shown.append(rest)
+        yield Piece(rest, None)
 
 
 def replies(engine: Engine, requests: Iterable[Request]) -> Iterator[Reply]:

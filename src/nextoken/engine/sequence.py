@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from nextoken.arrays import Floats
 from nextoken.edits import Edits
 from nextoken.engine.pages import PageTable
 from nextoken.patches import PatchFunction
 from nextoken.sampling import Constraint, Sampler, Sampling
+from nextoken.structured.calls import ToolCall
 from nextoken.text import TextStream, Tokenizer
 
 StoppedBy = Literal["end token", "stop string", "constraint", "max_tokens", "context"]
@@ -55,6 +56,13 @@ class Reply:
     prompt_tokens: int
     cached_tokens: int = field(compare=False)  # prompt tokens that the prefix cache spared
     drafted_tokens: int = field(compare=False)  # reply tokens that speculation guessed
+    tool_calls: list[ToolCall] = field(default_factory=list)  # `text` is what the reply says besides these
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a turn to add to the conversation."""
+        calls = [call.as_message_part() for call in self.tool_calls]
+        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
 
     def __str__(self) -> str:
         return self.text

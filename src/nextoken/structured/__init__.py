@@ -1,0 +1,1 @@
+"""Replies with a shape: JSON schemas, regular expressions and tool calls."""
