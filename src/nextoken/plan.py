@@ -207,17 +207,15 @@ class Recorder:
         return self._record(Embed(name, (), (width,), self._weight(table, rows, width), by))
 
     def norm(self, place: str, x: str, norm: Norm) -> str:
-        """As in TransformerLens, `hook_normalized` is after a LayerNorm's gain and before an RMSNorm's."""
+        """As in TransformerLens, `hook_normalized` is before the gain and the bias."""
         shape = self._shape(x)
-        hook = f"{place}.hook_normalized"
-        unit, out = (f"{place}.unit", hook) if norm.centre and norm.gain else (hook, f"{place}.out")
         divisor = self._record(Spread(f"{place}.hook_scale", (x,), (*shape[:-1], 1), norm))
-        x = self._record(Normalise(unit, (x, divisor), shape, norm))
+        x = self._record(Normalise(f"{place}.hook_normalized", (x, divisor), shape, norm))
         if not norm.gain:
             return x
         gain = self._weight(f"{place}.gain", shape[-1])
         bias = self._weight(f"{place}.bias", shape[-1]) if norm.bias else None
-        return self._record(Affine(out, (x,), shape, gain, bias, norm.gain_offset))
+        return self._record(Affine(f"{place}.out", (x,), shape, gain, bias, norm.gain_offset))
 
     def linear(self, name: str, x: str, weight: str, shape: tuple[int, ...], bias: bool = False) -> str:
         self._weight(weight, prod(shape), prod(self._shape(x)))
