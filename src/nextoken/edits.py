@@ -33,16 +33,7 @@ class Editor:
 
     def match(self, patterns: Iterable[str], option: str = "taps") -> tuple[str, ...]:
         """The hooks that the names or globs stand for, in running order."""
-        found: set[str] = set()
-        for pattern in patterns:
-            if not isinstance(pattern, str):
-                raise OptionError(f"{option} are named by strings, not by {pattern!r}.", option)
-            names = [pattern] if pattern in self.hooks else [name for name in self.hooks if fnmatchcase(name, pattern)]
-            if not names:
-                near = get_close_matches(pattern.replace("*", "0"), self.hooks, n=3, cutoff=0.3) or [*self.hooks][:3]
-                raise OptionError(f"No value is named {pattern!r}. Near names: {', '.join(near)}.", option)
-            found.update(names)
-        return tuple(name for name in self.hooks if name in found)
+        return matching(self.hooks, patterns, option)
 
     def row_shape(self, name: str, positions: int) -> tuple[int, ...]:
         """One token's share of a value, in a sequence of so many positions."""
@@ -76,6 +67,20 @@ class Editor:
             ]
             self._prepared[key] = p.Plan(tuple(_narrowed(ops, edits.taps)), self._plan.weights, edits.taps)
         return self._prepared[key]
+
+
+def matching(known: Collection[str], patterns: Iterable[str], option: str = "taps") -> tuple[str, ...]:
+    """The known names that the names or globs stand for, in their own order. Each must match something."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise OptionError(f"{option} are named by strings, not by {pattern!r}.", option)
+        names = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
+        if not names:
+            near = get_close_matches(pattern.replace("*", "0"), known, n=3, cutoff=0.3) or [*known][:3]
+            raise OptionError(f"No value is named {pattern!r}. Near names: {', '.join(near)}.", option)
+        found.update(names)
+    return tuple(name for name in known if name in found)
 
 
 def _opened(ops: Iterable[p.Op], patched: Collection[str]) -> Iterator[p.Op]:

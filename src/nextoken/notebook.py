@@ -19,9 +19,6 @@ _SHOWN_TOKENS = 2000
 
 
 def prediction_html(step: Prediction) -> str:
-    candidates = step.top(10)
-    if all(candidate.id != step.token for candidate in candidates):
-        candidates.append(step.candidate(step.token))
     rows = (
         [
             "▶" * (c.id == step.token),
@@ -32,7 +29,7 @@ def prediction_html(step: Prediction) -> str:
             _bar(c.prob),
             f"{c.final:.4f}",
         ]
-        for c in candidates
+        for c in step.shortlist()
     )
     caption = f"Next token: {_token(step.text)}, decided by the {step.decision.by}"
     return _table(caption, ["", "token", "id", "logit", "probability", "", "final"], rows)

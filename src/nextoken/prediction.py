@@ -116,6 +116,11 @@ class Prediction:
         """The tokens that the model rates highest, best first."""
         return [self.candidate(token) for token in leaders(self.logits[: self.tokenizer.size], count).tolist()]
 
+    def shortlist(self, count: int = 10) -> list[Candidate]:
+        """The `top` tokens, and then the chosen one if it is not among them."""
+        best = self.top(count)
+        return best if any(one.id == self.token for one in best) else [*best, self.candidate(self.token)]
+
     def __repr__(self) -> str:
         best = ", ".join(f"{candidate.text!r} {candidate.prob:.3f}" for candidate in self.top(5))
         return f"<Prediction {self.text!r} (id {self.token}) from {best}, …>"
