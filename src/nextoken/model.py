@@ -19,7 +19,7 @@ from nextoken.patches import Patches
 from nextoken.prediction import Prediction
 from nextoken.probes.requests import PatchedRequestMaker
 from nextoken.request import Prompt, token_ids
-from nextoken.sampling import log_softmax
+from nextoken.sampling import Sampler, log_softmax
 from nextoken.streaming import Stream, replies
 from nextoken.summary import summarise
 
@@ -88,7 +88,8 @@ class Model:
         request = self.request(prompt, max_tokens=0, **options)
         kept: list[Floats] = []
         self._read(request, len(request.prompt) - 1, lambda _, rows: kept.append(rows[-1].copy()))
-        return Prediction.of(request.prompt, kept[0], request.sampling, self.tokenizer)
+        sampler = Sampler(request.sampling, request.prompt, self.tokenizer.size, constraint=request.constraint)
+        return Prediction(request.prompt, kept[0], sampler.explain(kept[0]), request.sampling, self.tokenizer)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Continue the prompt, piece by piece."""

@@ -23,12 +23,12 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Decision:
-    """Who chose a token: the draw if it was not the leader, else the penalty if that made it the leader."""
+    """Who chose a token: the draw if it was not the leader, else whatever made it the leader."""
 
     position: int
     token: int
     text: str
-    by: Literal["model", "penalty", "draw"]  # a logit bias counts as a penalty
+    by: Literal["model", "penalty", "constraint", "draw"]  # a logit bias counts as a penalty
     rank: int  # by the model's own logits; its favourite is 1
     prob: float  # the model's own
     final: float  # its chance in the draw
@@ -93,12 +93,13 @@ class Prediction:
     def decision(self) -> Decision:
         logits, token = self.logits[: self.tokenizer.size], self.token
         favourite, leader = int(logits.argmax()), int(self.choice.scores.argmax())
+        barred = self.choice.scores[favourite] == -np.inf and favourite not in self.sampling.logit_bias
         possible = self.probs[self.probs > 0]
         return Decision(
             position=len(self.ids),
             token=token,
             text=self.text,
-            by="draw" if token != leader else "penalty" if token != favourite else "model",
+            by="draw" if token != leader else "model" if token == favourite else "constraint" if barred else "penalty",
             rank=rank(logits, token),
             prob=self.probs.item(token),
             final=self.final.item(token),

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -34,7 +34,7 @@ def trace(
 
     With -m toy, every number is printed.
     """
-    options = sampling.keywords() | {"patches": patching.patches(), "max_tokens": max_tokens}
+    options: dict[str, Any] = sampling.keywords() | {"patches": patching.patches(), "max_tokens": max_tokens}
     if load:
         if save or source != TextOptions() or loader != ModelOptions() or any(options.values()):
             raise OptionError("--load shows a run that is over, so it takes only --tap and --json.")

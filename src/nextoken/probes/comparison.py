@@ -102,6 +102,8 @@ def _requests(
             raise OptionError("max_tokens is for both runs; give it to compare itself.", "max_tokens")
         given = {"max_tokens": MAX_TOKENS, **shared, **(options or {})}
         request = maker(ids, **given)
+        if request.constraint:
+            raise OptionError("compare leads one run along the other's tokens, so it takes no schema or regex.")
         if not request.sampling.greedy and given.get("seed") is None:
             request.sampling = replace(request.sampling, seed=seed)
         requests.append(request)

@@ -183,7 +183,7 @@ def _indices(name: str, given: Indices | Iterable[Any] | None) -> Ints | slice |
         items = [item for item in (given.start, given.stop, given.step) if item is not None]
     else:
         items = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(item, Integral) and not isinstance(item, bool) and abs(item) < 2**62 for item in items):
+    if not all(isinstance(item, Integral) and not isinstance(item, bool) and abs(int(item)) < 2**62 for item in items):
         raise OptionError(f"{name} must be a whole number, several, or a slice, not {given!r:.80}.", "patches")
     return given if isinstance(given, slice) else np.array(items, np.int64)
 

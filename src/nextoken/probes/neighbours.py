@@ -53,7 +53,7 @@ def measure_similarity(weights: WeightView, tokenizer: Tokenizer, first: int | s
 
 
 def _embedding(weights: WeightView, word: Word) -> Floats:
-    mean: Floats = sum(weights.row("embed", token) for token in word.ids) / np.float32(len(word.ids))
+    mean: Floats = np.mean([weights.row("embed", token) for token in word.ids], axis=0)
     return mean
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from nextoken.engine import Engine, Request
 from nextoken.patches import AffinePatch, PatchFunction, Site
-from nextoken.request import Prompt, RequestMaker
+from nextoken.request import RequestMaker
 
 
 class PatchedRequestMaker(RequestMaker):
@@ -12,8 +12,8 @@ class PatchedRequestMaker(RequestMaker):
     def engine(self) -> Engine:
         return self._engine
 
-    def __call__(self, prompt: Prompt, **options: Any) -> Request:
-        request = super().__call__(prompt, **options)
+    def _request(self, *arguments: Any, **options: Any) -> Request:
+        request = super()._request(*arguments, **options)
         request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
         return request
 

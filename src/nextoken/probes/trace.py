@@ -42,6 +42,7 @@ class Trace(Mapping[str, Floats]):
     left_out: tuple[str, ...]  # what did not fit, when everything was asked for
     patched: tuple[str, ...]
     sampling: Sampling
+    constrained: bool  # by a schema or a regular expression
     reply: Reply | None  # None when nothing was to be generated
     decisions: list[Decision]  # one for each chosen token, an end token included
 
@@ -83,6 +84,8 @@ class Trace(Mapping[str, Floats]):
         steps = len(self.ids) - self.prompt_tokens
         if whole_number("step", step, 0) > steps:
             raise OptionError(f"step must be from 0 to {steps} in this trace, not {step}.", "step")
+        if self.constrained:
+            raise OptionError("A trace does not keep what its constraint ruled out; see its decisions, or use predict.")
         ids = self.ids[: self.prompt_tokens + step]
         return Prediction.of(ids, self.logits[step - steps - 1], self.sampling, tokenizer, generated=step)
 

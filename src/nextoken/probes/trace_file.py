@@ -20,7 +20,15 @@ from nextoken.prediction import Decision
 from nextoken.sampling import Sampling
 
 FORMAT, VERSION = "nextoken.trace", 1
-_PLAIN = {"model": str, "precision": str, "ids": list, "tokens": list, "prompt_tokens": int, "start": int}
+_PLAIN = {
+    "model": str,
+    "precision": str,
+    "ids": list,
+    "tokens": list,
+    "prompt_tokens": int,
+    "start": int,
+    "constrained": bool,
+}
 
 T = TypeVar("T", Sampling, Reply, Decision)
 

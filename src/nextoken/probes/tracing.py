@@ -57,6 +57,7 @@ def take_trace(
         left_out=tuple(name for name in editor.hooks if name not in values) if taps is None else (),
         patched=tuple(request.patches),
         sampling=request.sampling,
+        constrained=request.constraint is not None,
         reply=recording.reply if request.max_tokens else None,
         decisions=recording.decisions,
     )
