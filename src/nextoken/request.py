@@ -56,7 +56,7 @@ class Chat:
     tools: "Tools | None"
 
     def reader(self, choice: int = 0) -> "CallReader | None":
-        return self.tools and self.tools.reader((self.request.prompt, self.request.sampling.seed, choice))
+        return self.tools.reader((self.request.prompt, self.request.sampling.seed, choice)) if self.tools else None
 
 
 class RequestMaker:

@@ -22,13 +22,14 @@ class Stream(Iterator[Piece]):
         self._shown: list[str] = []
         self._sequence: Sequence | None = None
 
-    def start(self) -> None:
+    def start(self) -> Sequence:
         """Queue the work now, so that it shares the steps of other streams."""
         if self._sequence is None:
             self._sequence = self._engine.submit(self._request)
             self._pieces = self._engine.pieces(self._sequence)
             if self._calls:
                 self._pieces = _without_calls(self._pieces, self._calls, self._shown)
+        return self._sequence
 
     def __next__(self) -> Piece:
         if self._sequence is None:

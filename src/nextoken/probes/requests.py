@@ -12,7 +12,7 @@ class PatchedRequestMaker(RequestMaker):
     def engine(self) -> Engine:
         return self._engine
 
-    def _request(self, *arguments: Any, **options: Any) -> Request:
+    def _request(self, /, *arguments: Any, **options: Any) -> Request:
         request = super()._request(*arguments, **options)
         request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
         return request

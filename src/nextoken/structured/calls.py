@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ class CallReader:
         self.begun = 0
         self._format, self._stem = format, stem
         self._heads = {format.head(name): name for name in names}
-        self._read = self._text if format.tagged else self._opening
+        self._read: Callable[[], Iterator[str | CallPart]] = self._text if format.tagged else self._opening
         self._held = ""
         self._name, self._arguments = "", list[str]()
         self._depth, self._quoted, self._escaped = 0, False, False

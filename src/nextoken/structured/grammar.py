@@ -107,6 +107,7 @@ class _Vocabulary:
         self.ends = sorted(tokenizer.end_ids) or [len(self.tokens)]
         if not tokenizer.end_ids:  # llguidance needs one; this one is past the logits, so it is never chosen
             self.tokens.append(_SPECIAL + b"<end>")
+        self.tokens += sorted({bytes([byte]) for byte in range(255)} - set(self.tokens))  # so are bytes that it lacks
         self.eos_token_id = self.ends[0]
         self._ids = {data: id for id, data in enumerate(self.tokens)}
         self._longest = max(map(len, self.tokens))
@@ -136,7 +137,7 @@ class _Vocabulary:
 
 def _reason(matcher: LLMatcher) -> str:
     """llguidance's message, without its listing of a grammar that the user did not write."""
-    if matcher.get_error() == "NoExtensionBias":
+    if matcher.get_error().startswith("NoExtensionBias"):
         return "no text that this model can write matches it"
     lines = (line.strip() for line in matcher.get_error().splitlines())
     told = " ".join(
