@@ -1,0 +1,84 @@
+"""The thread that steps the engine, and tells the event loop when a response has something to send."""
+
+import asyncio
+import logging
+import threading
+from time import perf_counter
+
+from nextoken.engine import Engine
+from nextoken.server.completion import Completion
+
+# Waking the event loop and the client takes a core from the kernels. So after a stream's first token, those that
+# follow within this many seconds of each other leave in one write.
+FLUSH_INTERVAL = 0.02
+
+
+class Ticket:
+    """A completion under way. `news` is set when it is done or, for a stream, has more to send."""
+
+    def __init__(self, completion: Completion) -> None:
+        self.completion = completion
+        self.news = asyncio.Event()
+        self.loop = asyncio.get_running_loop()
+        self.first_token: float | None = None  # when it was chosen
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tickets: tuple[Ticket, ...] = ()  # only the event loop replaces it
+        self._work = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._drive, name="nextoken-engine", daemon=True)
+        self._thread.start()
+
+    def start(self, completion: Completion) -> Ticket:
+        ticket = Ticket(completion)
+        completion.submit(self._engine)
+        self._tickets += (ticket,)
+        self._work.set()
+        return ticket
+
+    def end(self, ticket: Ticket) -> None:
+        """Whatever is left of its work stops."""
+        ticket.completion.cancel(self._engine)
+        self._tickets = tuple(other for other in self._tickets if other is not ticket)
+
+    def close(self) -> None:
+        self._closing = True
+        self._work.set()
+        self._thread.join()
+
+    def _drive(self) -> None:
+        while not self._closing:
+            self._work.wait()
+            self._work.clear()
+            flushed = 0.0
+            while self._engine.busy and not self._closing:
+                try:
+                    self._engine.step()
+                except Exception:  # the engine has ended the sequences that it was running
+                    logging.getLogger("nextoken").exception("A step failed")
+                now = perf_counter()
+                if due := now - flushed >= FLUSH_INTERVAL:
+                    flushed = now
+                self._report(now, due)
+            self._report(perf_counter(), True)  # a short one may have been done before it had its ticket
+
+    def _report(self, now: float, due: bool) -> None:
+        ready = []
+        for ticket in self._tickets:
+            completion = ticket.completion
+            if first := ticket.first_token is None and completion.begun:
+                ticket.first_token = now
+            if not ticket.news.is_set() and (
+                (completion.stream and (first or (due and completion.begun))) or completion.done
+            ):
+                ready.append(ticket)
+        if ready and not self._closing:
+            ready[0].loop.call_soon_threadsafe(_announce, ready)
+
+
+def _announce(tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.news.set()

@@ -1,0 +1,144 @@
+"""A completion over HTTP: admit it, wait for the engine, send the answer, and stop if the client goes away."""
+
+import asyncio
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from traceback import format_tb
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from nextoken.model import Model
+from nextoken.server.choices import Json
+from nextoken.server.completion import Completion, describe
+from nextoken.server.driver import Driver, Ticket
+from nextoken.server.fields import parse_json
+from nextoken.server.guard import error_body
+from nextoken.server.metrics import Metrics
+
+MAX_QUEUE = 512
+CLIENT_LEFT = 499  # only for the metrics
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class QueueFullError(Exception):
+    pass
+
+
+class Exchanges:
+    """The ASGI application behind both completion routes."""
+
+    def __init__(self, model: Model, name: str, max_queue: int) -> None:
+        self._model, self._name, self._max_queue = model, name, max_queue
+        self.metrics = Metrics(model.engine)
+        self._driver = Driver(model.engine)
+        self._preparers = ThreadPoolExecutor(4)  # templates, tokenizing and grammars would hold up every stream
+        self._load = 0  # choices that are accepted and not yet sent
+
+    def close(self) -> None:
+        self._driver.close()
+        self._preparers.shutdown(cancel_futures=True)
+
+    async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived, held = perf_counter(), 0
+        try:
+            held += self._admit(1, held)
+            body = await Request(scope, receive).body()
+            completion = await asyncio.wrap_future(self._preparers.submit(self._prepare, route, body))
+            held += self._admit(len(completion.choices) - 1, held)
+            status = await self._run(self._driver.start(completion), arrived, scope, receive, send)
+        except QueueFullError:
+            status, message = 429, f"The queue is full, at {self._max_queue} replies. Try again shortly."
+            await _json(error_body(429, message, "queue_full"), 429, {"retry-after": "1"})(scope, receive, send)
+        except Exception as error:
+            status, problem = _report(error)
+            await _json(problem, status)(scope, receive, send)
+        finally:
+            self._load -= held
+        self.metrics.requests.labels(route, status).inc()
+
+    def _admit(self, count: int, held: int) -> int:
+        """A request that is alone always fits, or it could never be served."""
+        if self._load > held and self._load + count > self._max_queue:
+            raise QueueFullError
+        self._load += count
+        return count
+
+    def _prepare(self, route: str, body: bytes) -> Completion:
+        return Completion(self._model, self._name, route, parse_json(body))
+
+    async def _run(self, ticket: Ticket, arrived: float, scope: Scope, receive: Receive, send: Send) -> int:
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            ticket.completion.cancel(self._model.engine)
+            ticket.news.set()
+
+        watcher, completion = asyncio.create_task(watch()), ticket.completion
+        try:
+            await ticket.news.wait()  # the status line waits too, so that a reply that fails at once can say so
+            if watcher.done():
+                return CLIENT_LEFT
+            if completion.error:
+                raise completion.error
+            if completion.stream:
+                return await _stream(ticket, watcher, send)
+            large = completion.usage()["total_tokens"] > 2048
+            response = await asyncio.to_thread(_whole, completion) if large else _whole(completion)
+            await response(scope, receive, send)
+            return 200
+        finally:
+            watcher.cancel()
+            self._driver.end(ticket)
+            self.metrics.record(ticket, arrived, perf_counter())
+
+
+async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> int:
+    completion, status = ticket.completion, 200
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    while not watcher.done():
+        ticket.news.clear()
+        chunks: list[Json] = []
+        try:
+            chunks += completion.chunks()
+            if completion.error:
+                raise completion.error
+        except Exception as error:
+            status, problem = _report(error)
+            chunks.append(problem)
+        events = "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks])
+        if completion.closed or status != 200:
+            await send({"type": "http.response.body", "body": f"{events}data: [DONE]\n\n".encode()})
+            return status
+        if events:
+            await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        if not completion.done:  # it may have ended while `news` was still set
+            await ticket.news.wait()
+        else:
+            await asyncio.sleep(0)
+    return CLIENT_LEFT
+
+
+def _whole(completion: Completion) -> Response:
+    return _json(completion.response())
+
+
+def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+def _report(error: Exception) -> tuple[int, Json]:
+    status, body = describe(error)
+    if status == 500:  # without the error's message, which could quote a prompt
+        trace = "".join(format_tb(error.__traceback__))
+        logging.getLogger("nextoken").error("A request failed with %s:\n%s", type(error).__name__, trace)
+    return status, body
