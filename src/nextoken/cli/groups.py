@@ -56,6 +56,10 @@ def register(app: typer.Typer, name: str, summary: str, command: Callable[..., N
                 if parameter.name in kinds and not _has_checks(parameter):
                     parameter.process_value = partial(_convert, kinds[parameter.name], parameter.process_value)
 
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            """A command may have a `respell` that rewrites its words first."""
+            return super().parse_args(ctx, getattr(command, "respell", list)(args))
+
     app.command(name, short_help=summary, cls=Command)(flat)
 
 

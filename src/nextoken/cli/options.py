@@ -52,14 +52,19 @@ class ModelOptions:
         Path | None, option("Model", "A Jinja file to use as the chat template.", metavar="FILE")
     ] = None
 
+    def keywords(self, **more: Any) -> dict[str, Any]:
+        """As `nextoken.load` takes them, after the model's name."""
+        options = asdict(self) | more
+        del options["model"]
+        options["speculate"] = not options.pop("no_speculate")
+        options["chat_template"] = self.chat_template and read_text(self.chat_template)
+        return options
+
     def load(self, **more: Any) -> "Model":
         from nextoken.loading import load
 
-        options = asdict(self) | more
-        options["speculate"] = not options.pop("no_speculate")
-        options["chat_template"] = self.chat_template and read_text(self.chat_template)
         with progress() as report:
-            return load(options.pop("model"), progress=report, **options)
+            return load(self.model, progress=report, **self.keywords(**more))
 
 
 @dataclass(frozen=True)

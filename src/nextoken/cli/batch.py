@@ -1,0 +1,70 @@
+"""nextoken batch"""
+
+import re
+import sys
+import time
+from contextlib import closing
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nextoken.cli.options import ModelOptions, SamplingOptions, StoppingOptions, option
+from nextoken.cli.terminal import note, progress
+from nextoken.errors import OptionError
+
+
+def batch(
+    source: Annotated[Path, typer.Argument(help="JSON Lines, or - for standard input.", metavar="IN")],
+    target: Annotated[Path, typer.Argument(help="Gets a row for each line. The job resumes from it.", metavar="OUT")],
+    loader: ModelOptions,
+    stopping: StoppingOptions,
+    sampling: SamplingOptions,
+    name: Annotated[str | None, option("Model", "The model's name in OpenAI's form. Default: as given to -m.")] = None,
+    ray: Annotated[
+        str | None, option("Ray", "Run on Ray: at auto or HOST:PORT, or else on a new local one.", metavar="[ADDRESS]")
+    ] = None,
+    workers: Annotated[int | None, option("Ray", "Copies of the model. Default: as many as fit.")] = None,
+) -> None:
+    """Answer each line of a file: OpenAI's batch format, {"prompt": ...} or {"messages": ...}.
+
+    The options for choosing and stopping are defaults for the last two forms.
+    """
+    from nextoken.batch import cluster, files, rows
+    from nextoken.request import whole_number
+    from nextoken.text.stream import check_stops
+
+    if workers is not None and whole_number("workers", workers, 1) and ray is None:
+        raise OptionError("--workers is for Ray. Add --ray.")
+    whole_number("max_tokens", stopping.max_tokens or 0, 0)
+    check_stops(stopping.keywords()["stop"])
+    job = rows.Job(loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name)
+    total, started = files.count_lines(source), time.perf_counter()
+    with closing(files.Output(target)) as output:
+        lines = output.resume(files.read_lines(source, job.settings()))
+        kept = output.rows
+        if first := next(lines, None):
+            lines = chain([first], lines)
+            made = cluster.run(job, lines, ray, workers) if ray else rows.run(loader.load(), job, lines)
+            with closing(made), progress() as report:
+                shown = started
+                for row in made:
+                    output.write(row)
+                    if (now := time.perf_counter()) - shown > (0.1 if sys.stderr.isatty() else 10):
+                        shown = now
+                        report(f"{output.rows:,}{f' of {total:,}' if total else ''} rows", output.rows, total or 0)
+    resumed = f" ({kept:,} were there already)" if kept else ""
+    seconds = time.perf_counter() - started
+    note(f"{output.rows:,} rows in {target}{resumed}, {output.errors:,} with errors; {seconds:.1f} s")
+
+
+def _respell(words: list[str]) -> list[str]:
+    """typer has no option whose value may be left out, so a --ray with no address after it is given one."""
+    return [
+        "--ray=local" if word == "--ray" and not re.fullmatch(r"auto|local|[^-].*:\d+", after) else word
+        for word, after in pairwise([*words, ""])
+    ]
+
+
+batch.respell = _respell  # type: ignore[attr-defined]
