@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from nextoken.errors import NextokenError
 from nextoken.patches import is_grid
 from nextoken.prediction import Decision
 from nextoken.sampling import Sampling
+from nextoken.saving import replacing
 
 FORMAT, VERSION = "nextoken.trace", 1
 _PLAIN = {
@@ -43,23 +43,8 @@ def write(trace: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         "decisions": [{key: _finite(value) for key, value in vars(one).items()} for one in trace["decisions"]],
     }
     arrays = {name: np.ascontiguousarray(value) for name, value in {**trace["taps"], "logits": trace["logits"]}.items()}
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise NextokenError(f"{path} is not a plain file; give the name of a file to write.")
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        partial.touch(exist_ok=False)
-        mode = (target if target.exists() else partial).stat().st_mode
+    with replacing(path, SafetensorError) as partial:
         save_file(arrays, partial, {"format": FORMAT, "version": str(VERSION), "run": json.dumps(run)})
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise NextokenError(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}.") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
