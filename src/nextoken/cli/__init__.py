@@ -31,6 +31,7 @@ COMMANDS = {
     "similarity": "Measure how alike words' embeddings are.",
     "compare": "Generate twice, and show where and how far the runs part.",
     "sweep": "Find where a difference between two prompts matters, by patching.",
+    "explore": "Watch a model choose each token, in the browser.",
     "serve": "Serve the OpenAI API.",
     "batch": "Answer each line of a JSON Lines file.",
     "info": "Show a model's shapes, parameters, memory and kernels.",

@@ -26,12 +26,19 @@ class PatchOptions:
         option("Patching", "Add the vector in a .npy file to a value. Repeatable.", metavar="NAME=FILE"),
     ] = None
 
-    def patches(self) -> "dict[str, AffinePatch]":
-        found: dict[str, list[AffinePatch]] = {}
+    def heads(self) -> list[tuple[int, int]]:
+        """The layer and head of each --zero-head."""
+        found = []
         for item in self.zero_head or ():
             if not (match := re.fullmatch(r"([0-9]{1,6})\.([0-9]{1,6})", item)):
                 raise OptionError(f"zero_head takes LAYER.HEAD, such as 9.6, not {item!r}.", "zero_head")
-            found.setdefault(f"blocks.{int(match[1])}.attn.hook_z", []).append(probes.zero_head(int(match[2])))
+            found.append((int(match[1]), int(match[2])))
+        return found
+
+    def patches(self) -> "dict[str, AffinePatch]":
+        found: dict[str, list[AffinePatch]] = {}
+        for layer, head in self.heads():
+            found.setdefault(f"blocks.{layer}.attn.hook_z", []).append(probes.zero_head(head))
         for item in self.steer or ():
             name, _, path = item.partition("=")
             if not (name and path):

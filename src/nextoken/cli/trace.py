@@ -27,6 +27,9 @@ def trace(
     ] = None,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace as safetensors.")] = None,
     load: Annotated[Path | None, typer.Option(metavar="FILE", help="Show a saved trace; no model runs.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the explorer's page with this run, to open offline.")
+    ] = None,
     memory_limit: Annotated[int | None, typer.Option(min=1, help="The most bytes to keep. Default: 1 GB.")] = None,
     json: Json = False,
 ) -> None:
@@ -35,6 +38,8 @@ def trace(
     With -m toy, every number is printed.
     """
     options: dict[str, Any] = sampling.keywords() | {"patches": patching.patches(), "max_tokens": max_tokens}
+    if html and (load or save or tap or json or patching.steer):
+        raise OptionError("--html saves a page, so it takes none of --load, --save, --tap, --json and --steer.")
     if load:
         if save or source != TextOptions() or loader != ModelOptions() or any(options.values()):
             raise OptionError("--load shows a run that is over, so it takes only --tap and --json.")
@@ -45,7 +50,12 @@ def trace(
     model = loader.load()
     ids = model.request.prompt(source.prompt(model, text))
     options["memory_limit"] = memory_limit
-    if tap or save:
+    if html:
+        from nextoken.explorer.export import TOKENS, save_page
+
+        save_page(model, ids, html, max_tokens or TOKENS, patching.heads(), **sampling.keywords())
+        note(f"Saved the page, {size_text(html.stat().st_size)}, to {html}.")
+    elif tap or save:
         run = model.trace(ids, tap or None, logits="all" if save else "last", **options)
         if save:
             run.save(save)

@@ -1,0 +1,122 @@
+"""What happens before the logits: a token's vectors, attention, the lens, each head's push, and the head's rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nextoken.arrays import Floats
+from nextoken.errors import OptionError
+from nextoken.explorer.lab import Answer, Lab, packed, switched_off
+from nextoken.explorer.questions import ALL_HEADS_TOKENS, Maps, Pass, Token
+from nextoken.prediction import leaders
+from nextoken.probes import Attribution, Trace
+from nextoken.probes.tracing import position_in
+from nextoken.sampling import softmax
+
+NEIGHBOURS = 8
+HEAD_ROWS = 7  # all of the toy's
+ATTENTION_ROWS = 256  # traced at a time, since a trace holds every head of the layer
+
+_TOY_PRODUCTS = {  # a matrix: what goes into it, and what comes out
+    "attn.W_Q": ("hook_resid_pre", "attn.hook_q"),
+    "attn.W_K": ("hook_resid_pre", "attn.hook_k"),
+    "attn.W_V": ("hook_resid_pre", "attn.hook_v"),
+    "attn.W_O": ("attn.hook_z", "hook_attn_out"),
+    "mlp.W_in": ("hook_resid_mid", "mlp.hook_pre"),
+    "mlp.W_out": ("mlp.hook_post", "hook_mlp_out"),
+}
+
+
+def token(lab: Lab, question: Token) -> Answer:
+    model, shape = lab.model, lab.model.architecture
+    nearest = model.neighbours(question.id, NEIGHBOURS).nearest
+    embedding = model.weights.row("embed", question.id) * np.float32(shape.embedding_scale)
+    answer = question.model_dump() | {
+        "text": lab.text(question.id),
+        "embedding": packed(embedding),
+        "neighbours": list(map(vars, nearest)),
+    }
+    if shape.positions:
+        place = model.weights.row("pos_embed", position_in("position", question.position, model.context))
+        answer |= {"place": packed(place), "sum": packed(embedding + place)}
+    return answer
+
+
+def attention(lab: Lab, question: Maps) -> Answer:
+    ids, name = question.ids, f"blocks.{question.layer}.attn.hook_pattern"
+    if len(question.heads) > 1 and len(ids) > ALL_HEADS_TOKENS:
+        raise OptionError(f"Past {ALL_HEADS_TOKENS} tokens, ask for one head at a time.")
+    first = position_in("start", question.start, len(ids))
+    pieces: list[list[Floats]] = [[] for _ in question.heads]
+    for start in range(first, len(ids), ATTENTION_ROWS):
+        with lab.alone:
+            patches = switched_off(question.off)
+            pattern = lab.model.trace(ids[: start + ATTENTION_ROWS], name, patches, start=start, logits="last")[name]
+        for head, kept in zip(question.heads, pieces, strict=True):
+            kept.append(unmasked(pattern[position_in("head", head, len(pattern))]))
+    return {"start": first, "maps": [packed_weights(np.concatenate(kept)) for kept in pieces]}
+
+
+def unmasked(rows: Floats) -> Floats:
+    """The last rows of one head's pattern, end to end, each up to its own position."""
+    count, positions = rows.shape
+    return rows[np.tri(count, positions, positions - count, dtype=bool)]
+
+
+def packed_weights(weights: Floats) -> str:
+    return packed(np.rint(weights * 65535), "<u2")
+
+
+def inside(lab: Lab, question: Pass) -> Answer:
+    model, trace = lab.model, lab.trace(question)
+    size, logits = model.tokenizer.size, trace.logits[-1]
+    best = leaders(logits[:size], HEAD_ROWS).tolist()
+    table = "embed" if model.architecture.tied else "unembed"
+
+    def guess(probs: Floats) -> Answer:
+        leader = int(probs[:size].argmax())
+        return {"id": leader, "text": lab.text(leader), "prob": probs.item(leader)}
+
+    def row(one: int) -> Answer:
+        weights = packed(model.weights.row(table, one))
+        return {"id": one, "text": lab.text(one), "logit": logits.item(one), "weights": weights}
+
+    pushes: list[list[float]] = [[] for _ in model.architecture.blocks]
+    for part in split(lab, question, *best[:2]).parts:
+        if part.kind == "head" and part.layer is not None:
+            pushes[part.layer].append(round(part.value, 4))
+    with lab.alone:
+        lens = model.lens(trace)
+    read = zip(trace.tokens[trace.start :], softmax(trace.logits), strict=True)
+    return {
+        "lens": [guess(probs) | {"winner": probs.item(best[0])} for probs in lens.probs[1:]],
+        "guesses": [guess(probs) | {"after": text} for text, probs in read],
+        "pushes": pushes,
+        "hidden": packed(_hidden(lab, trace)),
+        "rows": list(map(row, best)),
+        "products": list(_toy_products(lab, trace)) if lab.is_toy else None,
+    }
+
+
+def split(lab: Lab, question: Pass, token: int, other: int) -> Attribution:
+    """The difference of two logits, in parts."""
+    return lab.model.why(lab.trace(question), token, other)
+
+
+def _hidden(lab: Lab, trace: Trace) -> Floats:
+    """What the head multiplies: the last position, after the final norm if there is one."""
+    weights, blocks = lab.model.weights, len(lab.model.architecture.blocks)
+    normed = trace.get("ln_final.hook_normalized", trace[f"blocks.{blocks - 1}.hook_resid_post"])[-1]
+    hidden: Floats = normed * weights.get("ln_final.w", 1) + weights.get("ln_final.b", 0)
+    return hidden
+
+
+def _toy_products(lab: Lab, trace: Trace) -> Iterator[Answer]:
+    for layer in range(len(lab.model.architecture.blocks)):
+        products = {}
+        for name, hooks in _TOY_PRODUCTS.items():
+            vector, results = (trace[f"blocks.{layer}.{hook}"][-1].ravel() for hook in hooks)
+            matrix = lab.model.weights[f"blocks.{layer}.{name}"].reshape(len(vector), len(results))
+            arrays = {"vector": vector, "matrix": matrix, "results": results}
+            products[name.partition(".")[2]] = {key: x.astype(float).round(6).tolist() for key, x in arrays.items()}
+        yield products

@@ -1,0 +1,120 @@
+"""What the page may ask, and its limits."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from nextoken.sampling import Sampling
+
+PROMPT_TOKENS = 2048
+PROMPT_CHARACTERS = 100_000
+REPLY_TOKENS = 256
+TREE_NODES = 512
+ALL_HEADS_TOKENS = 96  # past this, attention is given one head at a time
+
+Index = Annotated[int, Field(ge=0, lt=2**31)]
+Off = Annotated[list[tuple[Index, Index]], Field(max_length=8192)]  # the (layer, head) of each head that is off
+Text = Annotated[str, Field(max_length=2 * PROMPT_CHARACTERS)]
+Entry = Annotated[float, Field(ge=-1000, le=1000)]
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Choosing(Question):
+    """The sliders. They keep their values while the choice is greedy."""
+
+    sample: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float = 0.0
+    seed: int
+    repetition_penalty: float
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = Field(default_factory=dict)
+
+    @classmethod
+    def showing(cls, sampling: Sampling) -> "Choosing":
+        """For a greedy choice, the sliders rest where sampling would start."""
+        values = Sampling.resolve(1.0, seed=1) if sampling.greedy else sampling
+        drawing = {name: getattr(values, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
+        biases = {token: max(bias, -1e38) for token, bias in sampling.logit_bias.items()}  # JSON has no infinity
+        return cls(**(vars(sampling) | drawing | {"logit_bias": biases}), sample=not sampling.greedy)
+
+    def resolve(self) -> Sampling:
+        return Sampling.resolve(1.0, **(self.model_dump() | ({} if self.sample else {"temperature": 0})))
+
+
+class Typed(Question):
+    text: Text
+    chat: bool
+
+
+class Pass(Question):
+    """One forward pass."""
+
+    prompt: Annotated[list[Index], Field(min_length=1, max_length=PROMPT_TOKENS)]
+    reply: Annotated[list[Index], Field(max_length=REPLY_TOKENS)]
+    off: Off
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt + self.reply
+
+
+class Step(Pass):
+    sampling: Choosing
+    also: Index | None = None  # a token to list however unlikely it is
+
+
+class Why(Step):
+    rival: Index | Annotated[str, Field(max_length=200)] | None = None
+
+
+class Timing(Step):
+    turn: int = 0  # tells one measurement from the next
+
+
+class Maps(Pass):
+    layer: Index
+    heads: Annotated[list[Index], Field(min_length=1, max_length=256)]
+    start: Index  # the first row wanted
+
+
+class Token(Question):
+    id: Index
+    position: Index
+
+
+class Hand(Question):
+    vector: Annotated[list[Entry], Field(min_length=4, max_length=4)]
+    matrix: Annotated[
+        list[Annotated[list[Entry], Field(min_length=8, max_length=8)]], Field(min_length=4, max_length=4)
+    ]
+
+
+class HandStep(Hand):
+    sampling: Choosing
+
+
+class Settings(Question):
+    sampling: Choosing
+    off: Off
+
+
+class Node(Question):
+    parent: Annotated[int, Field(ge=-1)]  # -1 is the prompt
+    id: Index
+    settings: Settings
+
+
+class Run(Typed):
+    """The page's state: a prompt, and the tree of tokens generated from it."""
+
+    nodes: Annotated[list[Node], Field(max_length=TREE_NODES)]
+    at: Annotated[int, Field(ge=-1)]
+    settings: Settings
+    hand: Hand

@@ -1,0 +1,59 @@
+// Every number on the page is an answer from the engine: asked for now, or recorded in a saved page.
+
+import { recording, replay } from "./recorded.js";
+
+const REMEMBERED = 48;
+const answers = new Map();
+
+/** `code` names a message in the page's words, and `facts` fill it in. */
+export class Failure extends Error {
+  constructor(code, facts = {}) {
+    super(code);
+    this.code = code;
+    this.facts = facts;
+  }
+}
+
+export async function post(route, request) {
+  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(request) };
+  const response = await fetch(new URL(`api/${route}`, location.origin + location.pathname), options).catch(() => {
+    throw new Failure("unreachable");
+  });
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({ error: { message: response.statusText } }));
+  throw new Failure("engine", error);
+}
+
+async function answer(route, request) {
+  if (recording) return replay(route, request);
+  const result = await (await post(route, request)).json();
+  if (result.refused) throw new Failure(result.refused, result);
+  return result;
+}
+
+/** The answer to a question. Recent ones are remembered; in a saved page, one that was not recorded is null. */
+export function ask(route, request = {}) {
+  const key = route + JSON.stringify(request);
+  if (!answers.has(key)) {
+    answers.set(key, answer(route, request));
+    answers.get(key).catch(() => answers.delete(key));
+    if (answers.size > REMEMBERED) answers.delete(answers.keys().next().value);
+  }
+  return answers.get(key);
+}
+
+const unpacked = new Map();
+
+/** Vectors travel as base64. The same text gives the same array, so that a canvas knows it need not be repainted. */
+export function floats(text) {
+  if (unpacked.size > 64) unpacked.clear();
+  if (!unpacked.has(text)) unpacked.set(text, new Float32Array(bytes(text)));
+  return unpacked.get(text);
+}
+
+export function bytes(text) {
+  const characters = atob(text);
+  const array = new Uint8Array(characters.length);
+  for (let index = 0; index < array.length; index++) array[index] = characters.charCodeAt(index);
+  return array.buffer;
+}

@@ -1,0 +1,108 @@
+// What surrounds the stages: the path down the side, and the bar that holds the text and steps through it.
+
+import { advance, back, play, retry, save, stopped } from "./actions.js";
+import { drawing, need } from "./data.js";
+import { h } from "./dom.js";
+import { compact, explain, language, percent, t } from "./language.js";
+import { theme } from "./paint.js";
+import { recording } from "./recorded.js";
+import { currentStage, reveal, STAGES, section } from "./stages/index.js";
+import { lineTo, ROOT, state, stepRequest, update } from "./state.js";
+import { generated, segmented, visible } from "./widgets.js";
+
+const TAIL = 48; // tokens of the text that the bar holds
+
+export function frame() {
+  if (!state.settings) return h("main.waiting", {}, alert() || h("p", {}, t("loading")));
+  const { content: step, stale } = drawing(true, () => state.prompt && need("step", stepRequest()));
+  return [
+    h("aside.rail", {}, identity(), path(step), tools()),
+    h(
+      ".column",
+      {},
+      h(".dock", { "aria-busy": stale }, h(".dock-row", {}, sentence(step, stale), transport()), alert()),
+      h(
+        "main",
+        {},
+        h("header.opening", {}, h("h1", {}, t("heading")), h("p", {}, t(recording ? "lead.saved" : "lead"))),
+        STAGES.map((stage, index) => section(stage, index, step, stale)),
+        h("footer", {}, t("keys")),
+      ),
+    ),
+  ];
+}
+
+function identity() {
+  const { name, parameters, precision, backend } = state.model;
+  return h(
+    ".identity",
+    {},
+    h("p.brand", {}, "nex", h("b", {}, "token")),
+    h("p.model-name", { tip: `${name} · ${precision} · ${backend}` }, name.split(/[/\\]/).filter(Boolean).at(-1)),
+    h("p.model-size", {}, t(parameters < 1e6 ? "parameters.few" : "parameters", { count: parameters, size: compact(parameters) })),
+  );
+}
+
+function path(step) {
+  const station = ({ name, summary }, index) =>
+    h(
+      "button.station",
+      { "aria-current": name === currentStage() ? "step" : null, onclick: () => reveal(name) },
+      h("span.stop", {}, index + 1),
+      h("span.station-name", {}, t(`${name}.name`)),
+      h("span.station-value", {}, step && state.prompt && summary(step)),
+    );
+  return h("nav", { "aria-label": t("path") }, STAGES.map(station));
+}
+
+function tools() {
+  const languages = [
+    ["en", "EN"],
+    ["es", "ES"],
+  ];
+  const other = theme() === "dark" ? "light" : "dark";
+  const label = t(`theme.${other}`);
+  return h(
+    ".tools",
+    {},
+    segmented(t("language"), language(), languages, (code) => update({ language: code })),
+    h("button.icon.theme", { "aria-label": label, tip: label, onclick: () => update({ theme: other }) }),
+    !recording &&
+      h(
+        "button.save",
+        { onclick: save, disabled: !state.prompt || state.saving, tip: t("save.tip") },
+        t(state.saving ? "saving" : "save"),
+      ),
+  );
+}
+
+function sentence(step, stale) {
+  if (!state.prompt) return h(".sentence");
+  const reply = lineTo(state.at).map((index) => state.nodes[index].facts);
+  const prompt = state.prompt.tokens.slice(-TAIL).map(({ text }) => visible(text));
+  const next = step?.candidates.find(({ id }) => id === step.chosen);
+  const ending = stopped()
+    ? h("span.halt", { tip: t(`stop.${stopped()}`, state.model.limits) }, t("stopped"))
+    : next && h("span.next", { class: stale && "pending" }, visible(next.text), h("small", {}, percent(next.prob, 0)));
+  const words = reply.slice(-TAIL).map((facts) => generated(facts));
+  return h(".sentence", {}, h("p", {}, h("span.given", {}, reply.length <= TAIL && prompt.join("")), h("span", {}, words), ending));
+}
+
+function transport() {
+  const blocked = !state.prompt || !!state.refusal || !!stopped();
+  const playing = t(state.playing ? "pause" : "play");
+  return h(
+    ".transport",
+    {},
+    h("button.icon.back", { "aria-label": t("back"), tip: t("back"), disabled: state.at === ROOT, onclick: back }),
+    h("button.primary", { disabled: blocked, onclick: () => advance() }, t(recording ? "forward" : "generate")),
+    h("button.icon", { class: state.playing ? "pause" : "play", "aria-label": playing, tip: playing, disabled: blocked, onclick: play }),
+  );
+}
+
+function alert() {
+  return (
+    state.failure &&
+    h("p.alert.failure", { role: "alert" }, explain(state.failure), h("button", { onclick: retry }, t("retry")))
+  );
+}

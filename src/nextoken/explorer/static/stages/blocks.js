@@ -1,0 +1,58 @@
+// 3. The blocks: attention, switching heads off, the logit lens, and why only the last position predicts.
+
+import { need } from "../data.js";
+import { h } from "../dom.js";
+import { percent, say, t } from "../language.js";
+import { pass, state } from "../state.js";
+import { bar, card, more, note, plain, spelled, token } from "../widgets.js";
+import { attention } from "./attention.js";
+import { heads } from "./heads.js";
+
+function lens({ lens: layers, rows: [best] }) {
+  const cell = ({ id, text, prob, winner }, layer) =>
+    h(
+      "li",
+      {
+        class: id === best.id && "agrees",
+        tip: t("lens.tip", { layer, token: plain(text), prob: percent(prob), best: plain(best.text), winner: percent(winner) }),
+      },
+      h("span.layer", {}, layer),
+      h("span.figure", {}, percent(prob, 0)),
+      h("span.spelling", {}, spelled(text)),
+      bar(prob, id === best.id && "chosen"),
+    );
+  return card("lens", t("lens.title"), note(say("lens.note", { token: token(best.text, "chosen") })), h("ol", {}, layers.map(cell)));
+}
+
+function guesses({ guesses: all }) {
+  const column = ({ after, text, prob }, index) => {
+    const last = index === all.length - 1;
+    return h(
+      "li",
+      { class: last && "used" },
+      token(after),
+      h("span.arrow", { "aria-hidden": true }, "↓"),
+      token(text, last ? "chosen" : "unused"),
+      h("span.figure", {}, percent(prob, 0)),
+    );
+  };
+  return card("guesses", t("last.title"), note(t("last.note")), h("ol", {}, all.map(column)));
+}
+
+function view(step) {
+  const inside = need("inside", pass());
+  const { layers, layout } = state.model;
+  const without = layers.filter((layer) => !layer.heads).length;
+  return [
+    attention(),
+    inside && [heads(step, inside), lens(inside), guesses(inside)],
+    more("blocks.more", h("p", {}, t(`layout.${layout}`)), without > 0 && h("p", {}, t("blocks.without", { count: without }))),
+  ];
+}
+
+function summary() {
+  const off = state.settings.off.length;
+  return off ? t("heads.count", { count: off }) : t("blocks.summary", { count: state.model.layers.length });
+}
+
+export const blocks = { name: "blocks", summary, view };

@@ -1,0 +1,62 @@
+// The stages in order, and which of them are in sight.
+
+import { drawing } from "../data.js";
+import { h } from "../dom.js";
+import { say, t } from "../language.js";
+import { state, update } from "../state.js";
+import { blocks } from "./blocks.js";
+import { cache } from "./cache.js";
+import { choice } from "./choice.js";
+import { hand } from "./hand.js";
+import { loop } from "./loop.js";
+import { prompt } from "./prompt.js";
+import { scores } from "./scores.js";
+import { vectors } from "./vectors.js";
+
+/** Each has a `name`, a `summary(step)` for the path, and a `view(step, inSight)`. */
+export const STAGES = [prompt, vectors, blocks, scores, choice, loop, cache, hand];
+
+function watcher(rootMargin) {
+  const names = new Set();
+  const note = (entries) => {
+    for (const { target, isIntersecting } of entries) names[isIntersecting ? "add" : "delete"](target.id);
+    update();
+  };
+  return { names, observer: new IntersectionObserver(note, { rootMargin }) };
+}
+
+const seen = watcher("-100px 0px 0px 0px");
+const central = watcher("-35% 0px -64% 0px");
+
+export function observeStages() {
+  for (const node of document.querySelectorAll("section")) {
+    seen.observer.observe(node);
+    central.observer.observe(node);
+  }
+}
+
+export const currentStage = () => [...central.names].at(-1) ?? STAGES[0].name;
+
+export function reveal(name) {
+  const target = document.getElementById(name);
+  target.scrollIntoView();
+  target.focus({ preventScroll: true });
+}
+
+export function section({ name, view }, index, step, stepIsStale) {
+  const ready = name === "prompt" || (step && state.prompt);
+  const inSight = seen.names.has(name);
+  const { content, stale } = drawing(inSight, () => ready && view(step, inSight));
+  const outdated = name !== "prompt" && (state.refusal || (state.failure && (stale || stepIsStale)));
+  return h(
+    "section",
+    { id: name, tabindex: -1, class: outdated && "outdated", "aria-busy": stale || stepIsStale, "aria-labelledby": `${name}-title` },
+    h(
+      "header",
+      {},
+      h("h2", { id: `${name}-title` }, h("span.number", {}, index + 1), t(`${name}.title`)),
+      h("p", {}, say(`${name}.lead`, { ...state.model, layers: state.model.layers.length })),
+    ),
+    content,
+  );
+}

@@ -1,0 +1,67 @@
+// 6. Append and repeat: the text so far, and the tree of every branch taken.
+
+import { advance, canTake, goTo, stopped } from "../actions.js";
+import { h } from "../dom.js";
+import { percent, t } from "../language.js";
+import { lineTo, ROOT, state } from "../state.js";
+import { card, describe, generated, MARKS, more, note, roving, scale, spelled, visible } from "../widgets.js";
+import { why } from "./why.js";
+
+const TAIL = 60; // tokens of the prompt before the reply
+
+function passage(step) {
+  const { tokens } = state.prompt;
+  const line = lineTo(state.at);
+  const given = tokens.slice(-TAIL).map(({ text }) => visible(text));
+  const words = line.map((index) => generated(state.nodes[index].facts, () => goTo(index)));
+  const split = line.some((index) => /\\x[89a-f]/.test(state.nodes[index].facts.text));
+  const deciders = Object.entries(MARKS).map(([who, mark]) => h("span", {}, who === "model" ? t("loop.unmarked") : mark, " ", t(`by.${who}`)));
+  const offer = ({ id, text, prob }) =>
+    h("button.token", { class: id === step.chosen && "chosen", disabled: !canTake(id), onclick: () => advance(id) }, spelled(text), h("small", {}, percent(prob)));
+  return card(
+    "story",
+    null,
+    h("p.passage.large", {}, h("span.given", {}, tokens.length > TAIL && "… ", given.join("")), words),
+    split && note(t("loop.reads", { text: step.reply })),
+    h("p.aside.stop-reason", { role: "status" }, stopped() && t(`stop.${stopped()}`, state.model.limits)),
+    h(".offers", {}, h("span.label", {}, t(stopped() === "end token" ? "loop.instead" : "loop.next")), step.candidates.slice(0, 6).map(offer)),
+    h("p.note.legend", {}, scale(t("unlikely"), t("likely"), "soft"), h("span.deciders", {}, t("loop.decided"), deciders)),
+  );
+}
+
+function keepInView(scroller) {
+  const node = scroller.querySelector("[aria-current]");
+  scroller.scrollLeft = node.offsetLeft + node.offsetWidth - 0.8 * scroller.clientWidth;
+}
+
+function tree() {
+  const { nodes, at } = state;
+  const children = Map.groupBy(nodes.keys(), (index) => nodes[index].parent);
+  const line = new Set([ROOT, ...lineTo(at)]);
+
+  const button = (index) => {
+    const facts = nodes[index]?.facts;
+    const props = { "aria-current": index === at ? "true" : null, tabindex: index === at ? 0 : -1, onclick: () => goTo(index) };
+    if (!facts) return h("button.node.taken", props, t("loop.prompt"));
+    return h(
+      "button.node.likely",
+      { ...props, class: line.has(index) && "taken", vars: { prob: facts.prob }, tip: describe(facts) },
+      h("span.spelling", {}, spelled(facts.text)),
+      h("small", {}, `${percent(facts.prob, 0)} · ${t(`by.${facts.decided}`)}`),
+    );
+  };
+  const branch = (first) => {
+    const run = [first];
+    while (children.get(run.at(-1))?.length === 1) run.push(children.get(run.at(-1))[0]);
+    const forks = children.get(run.at(-1));
+    return h(".branch", {}, run.map(button), forks && h(".forks", {}, forks.map(branch)));
+  };
+  const scroller = h(".scroller", { ...roving(t("loop.tree")), paint: [keepInView, at] }, branch(ROOT));
+  return card("tree", t("loop.tree"), scroller, note(t(nodes.length ? "loop.tree-note" : "loop.tree-empty")));
+}
+
+export const loop = {
+  name: "loop",
+  summary: () => t("loop.summary", { count: lineTo(state.at).length }),
+  view: (step) => [passage(step), tree(), why(step), more("loop.more")],
+};
