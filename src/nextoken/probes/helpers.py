@@ -128,17 +128,16 @@ class _Copy(_Helper):
 
     def at(self, site: Site) -> Rows:
         source, rows = self.source, self._source_rows(site)
-        held, reach = len(source.ids), site.reach
-        if self.source_positions is None:
-            if self.positions is None and held < site.prompt_tokens:
-                raise OptionError(
-                    f"The source has {held} tokens and the prompt has {site.prompt_tokens}; give positions.", "patches"
-                )
-            if not isinstance(self.positions, np.ndarray):  # an open end stops where either run does
-                held = reach = min(held, reach)
-        wanted = self.positions if self.source_positions is None else self.source_positions
-        targets = _resolved("position", self.positions, site.prompt_tokens, reach, site)
+        held, paired = len(source.ids), self.source_positions is None
+        if paired and self.positions is None and held < site.prompt_tokens:
+            raise OptionError(
+                f"The source has {held} tokens and the prompt has {site.prompt_tokens}; give positions.", "patches"
+            )
+        wanted = self.positions if paired else self.source_positions
+        targets = _resolved("position", self.positions, site.prompt_tokens, site.reach, site)
         origins = _resolved("source position", wanted, source.prompt_tokens, held, site)
+        if paired:  # an open end stops where either run does
+            targets, origins = targets[: len(origins)], origins[: len(targets)]
         if len(origins) not in (1, len(targets)):
             raise OptionError(f"copy_from has {len(origins)} source positions for {len(targets)} positions.", "patches")
         if origins.min() < source.start:

@@ -17,7 +17,7 @@ from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.engine.pages import PageTable
 from nextoken.errors import OptionError, PromptError
-from nextoken.patches import AffinePatch, PatchFunction, is_grid
+from nextoken.patches import AffinePatch, is_grid
 from nextoken.probes.helpers import combine, copy_from
 from nextoken.probes.requests import fitted
 from nextoken.probes.resuming import borrowed, cache_is_full
@@ -61,7 +61,7 @@ class Sweep:
 class _Run:
     column: int
     first: int  # the first position that its patch changes
-    patches: dict[str, PatchFunction]
+    patches: dict[str, AffinePatch]
 
 
 def run_sweep(
@@ -102,16 +102,14 @@ def run_sweep(
     baseline = score(base.logits[-1])
     scores = np.full((len(layers), len(columns)), baseline, np.float32)
     for row, (name, entry) in enumerate(zip(names, entries, strict=True)):
-        runs = deque(_runs(engine, request, base, source, name, entry, over))
+        runs = deque(_runs(base, source, name, entry, over))
         while runs:
-            for column, logits in _step(engine, request.prompt, entry, runs):
+            for column, logits in _step(engine, request, entry, runs):
                 scores[row, column] = score(logits)
     return Sweep(hook, over, layers, columns, scores, baseline, score(source.logits[-1]))
 
 
-def _runs(
-    engine: Engine, request: Request, base: Trace, source: Trace, name: str, entry: str, over: str
-) -> Iterator[_Run]:
+def _runs(base: Trace, source: Trace, name: str, entry: str, over: str) -> Iterator[_Run]:
     """Where the two runs agree already, a patch changes nothing and needs no run."""
     differs = base[name] != source[name]
     differs = differs.swapaxes(0, 1) if is_grid(name) else differs
@@ -122,13 +120,12 @@ def _runs(
             first, patch = column, copy_from(source, positions=column)
         else:
             first, patch = int(differs[:, column].argmax()), copy_from(source, heads=column)
-        patches: dict[str, AffinePatch] = {entry: resumed, name: combine(resumed, patch) if name == entry else patch}
-        yield _Run(column, first, {at: fitted(engine, request, at, patch) for at, patch in patches.items()})
+        yield _Run(column, first, {entry: combine(resumed, patch)} if name == entry else {entry: resumed, name: patch})
 
 
-def _step(engine: Engine, ids: list[int], entry: str, runs: deque[_Run]) -> list[tuple[int, Floats]]:
+def _step(engine: Engine, request: Request, entry: str, runs: deque[_Run]) -> list[tuple[int, Floats]]:
     """Take as many runs as fit in one step, and give each one's column and last logits."""
-    edits = engine.editor.edits((), runs[0].patches, entry)
+    ids, edits = request.prompt, engine.editor.edits((), runs[0].patches, entry)
     plan = engine.editor.prepare(edits, frozenset(runs[0].patches) - {entry})
     segments: list[Segment] = []
     columns: list[int] = []
@@ -139,7 +136,8 @@ def _step(engine: Engine, ids: list[int], entry: str, runs: deque[_Run]) -> list
             if not pool.grow(table, len(ids)):
                 break
             run = runs.popleft()
-            segments.append(Segment(ids[start:], start, table.pages, 1, run.patches))
+            patches = {name: fitted(engine, request, name, patch) for name, patch in run.patches.items()}
+            segments.append(Segment(ids[start:], start, table.pages, 1, patches))
             columns.append(run.column)
         if not segments:
             raise cache_is_full()

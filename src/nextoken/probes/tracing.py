@@ -14,6 +14,7 @@ from nextoken.probes.trace import Trace
 from nextoken.request import whole_number
 
 MEMORY_LIMIT = 10**9  # bytes of values and logits in one trace
+SMALL = 1 << 28  # bytes that are taken without asking the system what it has
 _FIRST = ("hook_embed", "hook_pos_embed", "hook_resid_post", "hook_resid_pre", "attn.hook_pattern")
 
 
@@ -88,7 +89,7 @@ def _require(value_bytes: int, logit_bytes: int, limit: int) -> None:
     needed = value_bytes + logit_bytes
     if needed > limit:
         bound = f"memory_limit is {memory.show(limit)}. Raise it, or tap"
-    elif needed > 1 << 28 and needed > (free := memory.available()):
+    elif needed > SMALL and needed > (free := memory.available()):
         bound = f"{memory.show(free)} is available. Tap"
     else:
         return

@@ -1,0 +1,160 @@
+"""Time tracing and patching on GPT-2 beside TransformerLens, in float32 on the same threads. See docs/tracing.md."""
+
+import argparse
+import os
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.metadata import version
+
+import numpy as np
+
+import nextoken
+from bench.stats import figure, interleave, markdown_table, seconds
+
+MODEL = "openai-community/gpt2"
+TOKENS, NEW_TOKENS = 128, 32
+STEERED = "blocks.6.hook_resid_pre"
+# The prompts differ from their second token on, so hardly any run of the sweep can be skipped.
+SOURCE, PROMPT = (
+    f"When {names} went to the store, John gave a drink to" for names in ("Mary and John", "Anna and John")
+)
+TOKEN, OTHER = " Mary", " Anna"
+
+Work = dict[str, Callable[[], np.ndarray]]  # by case; each gives a result that the engines must agree on
+
+
+class Inputs:
+    def __init__(self, model: nextoken.Model) -> None:
+        random = np.random.default_rng(0)
+        self.ids = random.integers(1000, 20000, TOKENS).tolist()
+        self.vector = random.normal(size=model.architecture.width).astype(np.float32)
+        self.prompt, self.source = model.encode(PROMPT), model.encode(SOURCE)
+        self.token, self.other = model.encode(TOKEN + OTHER)
+
+
+def ours(model: nextoken.Model, given: Inputs) -> Work:
+    """Tapped and patched runs take nothing from the prefix cache, so repeating one spares it no work."""
+
+    def steered() -> np.ndarray:
+        patches = {STEERED: nextoken.steer(given.vector)}
+        return np.array(model.generate(given.prompt, max_tokens=NEW_TOKENS, ignore_end=True, patches=patches).ids)
+
+    return {
+        "residuals": lambda: model.trace(given.ids, "*.hook_resid_*")["blocks.11.hook_resid_post"],
+        "sweep": lambda: model.sweep(given.prompt, given.source, given.token, given.other).scores,
+        "steering": steered,
+    }
+
+
+def theirs(lens, given: Inputs) -> Work:
+    import torch
+    from transformer_lens import patching
+
+    ids, prompt, source = (torch.tensor([tokens]) for tokens in (given.ids, given.prompt, given.source))
+    vector = torch.from_numpy(given.vector)
+
+    def residuals() -> np.ndarray:
+        _, cache = lens.run_with_cache(ids, names_filter=lambda name: ".hook_resid_" in name)
+        return cache["blocks.11.hook_resid_post"][0].numpy()
+
+    def difference(logits):
+        return logits[..., -1, given.token] - logits[..., -1, given.other]
+
+    def source_stream():
+        return lens.run_with_cache(source, names_filter=lambda name: name.endswith(".hook_resid_pre"))[1]
+
+    def sweep() -> np.ndarray:
+        return patching.get_act_patch_resid_pre(lens, prompt, source_stream(), lambda x: difference(x)[0]).numpy()
+
+    def sweep_by_hand() -> np.ndarray:
+        """As an expert would: a layer's positions in one batch, from that layer on, with two rows of the head."""
+        plain = lens.run_with_cache(prompt, names_filter=lambda name: name.endswith(".hook_resid_pre"))[1]
+        copied, rows, layers = source_stream(), [], lens.cfg.n_layers
+        own = torch.eye(prompt.shape[1], dtype=torch.bool)[:, :, None]
+        direction = lens.W_U[:, given.token] - lens.W_U[:, given.other]
+        for layer in range(layers):
+            name = f"blocks.{layer}.hook_resid_pre"
+            stream = lens(torch.where(own, copied[name], plain[name]), start_at_layer=layer, stop_at_layer=layers)
+            rows.append(lens.ln_final(stream[:, -1:])[:, 0] @ direction)
+        return torch.stack(rows).numpy()
+
+    def steered() -> np.ndarray:
+        with lens.hooks([(STEERED, lambda value, hook: value + vector)]):
+            options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+            return lens.generate(prompt, max_new_tokens=NEW_TOKENS, **options)[0, prompt.shape[1] :].numpy()
+
+    return {"residuals": residuals, "sweep": sweep, "sweep by hand": sweep_by_hand, "steering": steered}
+
+
+def peers(threads: int) -> Iterator[tuple[str, object]]:
+    """Each kind of model that the installed release has. HookedTransformer was removed in release 4."""
+    os.environ["TQDM_DISABLE"] = "1"
+    import torch
+    import transformer_lens
+    import transformers
+    from transformer_lens.model_bridge import TransformerBridge
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    bridge = TransformerBridge.boot_transformers(MODEL, device="cpu")
+    bridge.enable_compatibility_mode(no_processing=True)
+    yield "TransformerBridge", bridge
+    if version("transformer-lens").startswith("3."):
+        weights = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+        options = {"hf_model": weights, "tokenizer": bridge.tokenizer, "device": "cpu"}
+        yield "HookedTransformer", transformer_lens.HookedTransformer.from_pretrained_no_processing("gpt2", **options)
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    time.sleep(0.02)  # the last contender's threads stop spinning
+    return 1000 * seconds(work)
+
+
+def beside_peers(model: nextoken.Model, given: Inputs, cases: list[str], threads: int, rounds: int) -> str:
+    own, rows = ours(model, given), []
+    others = {name: theirs(lens, given) for name, lens in peers(threads)}
+    for case in cases:
+        work = {"nextoken": own[case.removesuffix(" by hand")]} | {name: other[case] for name, other in others.items()}
+        first, *rest = (run() for run in work.values())  # this also warms each up
+        for result in rest:
+            np.testing.assert_allclose(result, first, rtol=1e-3, atol=1e-2, err_msg=case)
+        times = interleave({name: partial(milliseconds, run) for name, run in work.items()}, rounds)
+        best = min(times[name].median for name in others)
+        rows.append([case, *map(str, times.values()), f"{figure(best / times['nextoken'].median)}x"])
+    return markdown_table(["ms", "nextoken", *others, "faster by"], rows)
+
+
+def cost_of_looking(model: nextoken.Model, given: Inputs, rounds: int) -> str:
+    work = {
+        "logits of 128 tokens": lambda: model.logits(given.ids),
+        "traced, no taps": lambda: model.trace(given.ids, []),
+        "all residuals": lambda: model.trace(given.ids, "*.hook_resid_*"),
+        "all attention patterns": lambda: model.trace(given.ids, "*.hook_pattern"),
+        "everything": lambda: model.trace(given.ids),
+    }
+    for run in work.values():
+        run()
+    times = interleave({name: partial(milliseconds, run) for name, run in work.items()}, rounds)
+    plain = next(iter(times.values())).median
+    rows = [[name, str(taken), f"{taken.median / plain - 1:+.1%}"] for name, taken in times.items()]
+    return markdown_table(["", "ms", "over plain"], rows)
+
+
+def main() -> None:
+    cases = ["residuals", "sweep", "sweep by hand", "steering"]
+    parser = argparse.ArgumentParser("python -m bench.tracing", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=["looking", *cases], default=["looking", *cases])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    model = nextoken.load(MODEL, threads=options.threads, speculate=False)
+    given = Inputs(model)
+    if "looking" in options.cases:
+        print(cost_of_looking(model, given, 3 * options.rounds), end="\n\n", flush=True)
+    if chosen := [case for case in cases if case in options.cases]:
+        print(beside_peers(model, given, chosen, options.threads, options.rounds))
+
+
+if __name__ == "__main__":
+    main()
