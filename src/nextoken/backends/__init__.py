@@ -30,7 +30,7 @@ def open_backend(
     if precision == "bf16":  # it only differs on a GPU
         precision = "exact"
 
-    if backend != "cpu":
+    if backend == "reference":
         from nextoken.backends.reference import ReferenceBackend
 
         if precision not in (None, "exact"):

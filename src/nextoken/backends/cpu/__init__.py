@@ -1,9 +1,44 @@
-"""The plan as a table of vector kernels that one native call walks on every thread."""
+"""The plan as a table of vector kernels that one native call walks on every thread.
 
+plan → `lowering` (kernel calls) → `jobs` (fused into tiles) → `placement` (barriers, memory) → `table` → `threads`.
+"""
+
+from nextoken import diskcache
+from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress
+from nextoken.backends.cpu import isa as isas
+from nextoken.backends.cpu.backend import CpuBackend
+from nextoken.backends.cpu.formats import choose_formats, is_quantised
+from nextoken.backends.cpu.kvcache import KvCache
+from nextoken.backends.cpu.store import Store, packed_bytes
+from nextoken.backends.cpu.threads import Crew, default_threads
 from nextoken.plan import Plan
 from nextoken.weights import Weights
 
 
-def open_cpu(plan: Plan, weights: Weights, *_: int | str | Progress | None) -> Backend:
-    raise NotImplementedError("the cpu back end")
+def open_cpu(
+    plan: Plan,
+    weights: Weights,
+    context: int,
+    precision: str | None,
+    threads: int | None,
+    cache_bytes: int | None,
+    progress: Progress | None,
+) -> Backend:
+    precision = precision or ("q8" if is_quantised(weights) else "exact")
+    formats = choose_formats(plan, weights, precision)
+    size = packed_bytes(plan, formats)
+    if size > (free := memory.available()):
+        sizes = {name: packed_bytes(plan, choose_formats(plan, weights, name)) for name in ("exact", "q8", "q4")}
+        memory.require(f"precision {precision}", {f"precision {name}": size for name, size in sizes.items()})
+    isa = isas.choose()
+    crew = Crew(threads or default_threads(), isa)
+    spare = max(free - size, 0)
+    cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
+    store = Store(plan, formats, isa)
+    file = store.cache_file(weights, precision)
+    if not (file and diskcache.read_into(file, [store.memory.data])):
+        store.fill(weights, crew.threads, progress)
+        if file:
+            diskcache.write(file, [store.memory.data])
+    return CpuBackend(plan, precision, store, cache, crew, isa)

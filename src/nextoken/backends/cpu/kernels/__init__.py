@@ -1,0 +1,1 @@
+"""Kernels: Python functions that emit vector code. Each works on one tile of rows and columns."""

@@ -1,0 +1,183 @@
+"""The arithmetic that kernels share. Only this file names instructions."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
+
+from nextoken.backends.cpu.vector import (
+    F16, F32, I8, I16, I32, LANES, VF, VI, VOID,
+    Operand, Type, Value, const, intrinsic, isa, select, vector,
+)  # fmt: skip
+
+LOG2_E = 1 / math.log(2)
+ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
+
+
+def floats(number: float) -> Value:
+    return const(VF, float(number))
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    return a * b + c if isa().plain else intrinsic("llvm.fma.v16f32", VF, a, a.like(b), a.like(c))
+
+
+def sqrt(x: Value) -> Value:
+    return intrinsic("llvm.sqrt.v16f32", VF, x)
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    """A NaN in `a` comes through."""
+    return select(a < b, a.like(b), a)
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return select(a > b, a.like(b), a)
+
+
+def divide_up(count: Value, unit: Operand) -> Value:
+    return (count + unit - 1) // unit
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce across lanes in a fixed order; every lane holds the result."""
+    for distance in (8, 4, 2, 1):
+        x = combine(x, x.shuffle([lane ^ distance for lane in range(LANES)]))
+    return x
+
+
+def total(vectors: Sequence[Value]) -> Value:
+    return fold(reduce(add, vectors), add)
+
+
+def magnitude(vectors: Sequence[Value]) -> Value:
+    """The largest absolute value. Compared as integers, so that a NaN wins and is not lost."""
+    return fold(reduce(maximum, [x.bits(VI) & 0x7FFFFFFF for x in vectors]), maximum).bits(VF)
+
+
+def nearest(x: Value, factor: Value) -> Value:
+    """x · factor, rounded, in the low 16 bits of each lane. The high bits are ROUNDER's."""
+    return fma(x, factor, ROUNDER).bits(VI)
+
+
+def exp2(x: Value, terms: int = 6) -> Value:
+    """Exactly 1 at 0, and exactly 0 from −127 down. With 6 terms it is good to 1e-7, with 4 to 1e-5."""
+    x = minimum(maximum(x, -127.0), 127.0)
+    shifted = x + (ROUNDER + 127)
+    rest = x - (shifted - (ROUNDER + 127))
+    coefficients = _EXP2[terms]
+    power = reduce(lambda sum, c: fma(sum, rest, c), (*coefficients[-2::-1], 1.0), floats(coefficients[-1]))
+    return power * (shifted.bits(VI) << 23).bits(VF)
+
+
+_EXP2 = {  # least-squares fits of (2^r − 1) / r on [−½, ½]
+    4: (0.693121985, 0.240237186, 0.0559169775, 0.00960040924),
+    6: (0.693147206, 0.240226485, 0.0555032901, 0.00961837328, 0.00133998578, 0.000153707155),
+}
+
+
+def widen_half(bits: Value) -> Value:
+    """16 float16, given as integers."""
+    if not isa().plain:
+        return bits.bits(vector(F16)).to("fpext", F32)
+    wide = bits.to("zext", I32)
+    size = ((wide & 0x7FFF) << 13).bits(VF) * 2.0**112
+    special = select((wide & 0x7C00).equals(0x7C00), const(VI, 0x7F800000), 0)
+    return (size.bits(VI) | special | (wide & 0x8000) << 16).bits(VF)
+
+
+def hadamard(four: Sequence[Value]) -> list[Value]:
+    """The unnormalised Walsh–Hadamard transform of 64 values. Done twice, it multiplies by 64."""
+    a, b, c, d = four
+    a, b, c, d = a + b, a - b, c + d, c - d
+    result = [a + c, b + d, a - c, b - d]
+    for distance in (8, 4, 2, 1):
+        signs = const(VF, [-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        result = [fma(x, signs, x.shuffle([lane ^ distance for lane in range(LANES)])) for x in result]
+    return result
+
+
+def pieces(width: int) -> Iterator[tuple[int, int]]:
+    """(byte offset, lanes) of each vector in `width` floats."""
+    return ((4 * start, min(LANES, width - start)) for start in range(0, width, LANES))
+
+
+def load_some(pointer: Value, lanes: int) -> Value:
+    """The first `lanes` floats, then zeros."""
+    some = pointer.load(vector(F32, lanes))
+    return some if lanes == LANES else some.shuffle([min(i, lanes) for i in range(LANES)], some.like(0.0))
+
+
+def store_some(pointer: Value, x: Value, lanes: int) -> None:
+    pointer.store(x if lanes == LANES else x.shuffle(range(lanes)))
+
+
+def lane_numbers() -> Value:
+    return const(VI, list(range(LANES)))
+
+
+def prefetch(pointer: Value) -> None:
+    intrinsic("llvm.prefetch.p0", VOID, pointer, const(I32, 0), const(I32, 2), const(I32, 1))
+
+
+def pause() -> None:
+    if isa().pause == "x86":
+        intrinsic("llvm.x86.sse2.pause", VOID)
+    elif isa().pause == "arm":
+        intrinsic("llvm.aarch64.hint", VOID, const(I32, 1))
+
+
+def _by_register(native: Callable[..., Value], *operands: Value) -> Value:
+    """Apply `native` to each register's worth of some 16-lane vectors, and join the results."""
+    lanes = isa().lanes
+    if lanes == LANES:
+        return native(*operands)
+    parts = [native(*(x.shuffle(range(at, at + lanes)) for x in operands)) for at in range(0, LANES, lanes)]
+    while len(parts) > 1:
+        parts = [a.shuffle(range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _register(element: Type) -> Type:
+    return vector(element, isa().lanes * 32 // element.width)
+
+
+def dot_bytes(sums: Value, codes: Value, quad: Value, signed: bool) -> Value:
+    """Add to each lane the products of its four code bytes with the four signed bytes of `quad`.
+
+    Codes are unsigned and, where `Isa.signed_bytes`, below 128; or else `signed` is set.
+    """
+    family, size = isa().dot, 32 * isa().lanes
+    octets, words, lanes = _register(I8), _register(I16), _register(I32)
+
+    def native(sums: Value, codes: Value, quad: Value) -> Value:
+        codes, quad = codes.bits(octets), quad.bits(octets)
+        if family == "vnni":
+            return intrinsic(f"llvm.x86.avx512.vpdpbusd.{size}", lanes, sums, codes, quad)
+        if family == "sdot":
+            return intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", lanes, sums, codes, quad)
+        if signed:  # move each code's sign over to the activation
+            quad = intrinsic("llvm.x86.avx2.psign.b", octets, quad, codes)
+            codes = select(codes < 0, 0 - codes, codes)
+        pairs = intrinsic("llvm.x86.avx2.pmadd.ub.sw", words, codes, quad)
+        return sums + intrinsic("llvm.x86.avx2.pmadd.wd", lanes, pairs, const(words, 1))
+
+    if family:
+        return _by_register(native, sums, codes, quad.splat())
+    products = ((codes >> 8 * i & 255) * (quad << 24 - 8 * i).shift_signed(24).splat() for i in range(4))
+    return reduce(add, products, sums)
+
+
+def dot_words(sums: Value, pairs: Value, pair: Value) -> Value:
+    """Add to each lane the products of its two int16 with the two of `pair`."""
+    family, words, lanes = isa().dot, _register(I16), _register(I32)
+
+    def native(sums: Value, a: Value, b: Value) -> Value:
+        if family == "vnni":
+            name = f"llvm.x86.avx512.vpdpwssd.{32 * isa().lanes}"
+            return intrinsic(name, lanes, sums, a.bits(words), b.bits(words))
+        return sums + intrinsic("llvm.x86.avx2.pmadd.wd", lanes, a.bits(words), b.bits(words))
+
+    if family in ("vnni", "pmadd"):
+        return _by_register(native, sums, pairs, pair.splat())
+    return reduce(add, ((pairs << s).shift_signed(16) * (pair << s).shift_signed(16).splat() for s in (16, 0)), sums)

@@ -1,0 +1,276 @@
+"""Attention over the paged cache.
+
+Positions are taken a `SEGMENT` at a time, aligned to the start of the sequence. Each segment has its own softmax,
+and the results are merged in order. So it makes no difference whether one thread takes all of a token's segments,
+as in a prompt, or each thread takes some, as in decoding.
+
+An int16 cache cannot overflow its 32-bit sums: queries and keys are scaled by their length, and weights by their sum.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from nextoken.backends.base import PAGE
+from nextoken.backends.cpu.kernels.arithmetic import (
+    LOG2_E, divide_up, dot_words, exp2, floats, fma, fold, lane_numbers, load_some, magnitude, maximum, minimum,
+    nearest, pieces, prefetch, sqrt, store_some, total,
+)  # fmt: skip
+from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
+from nextoken.backends.cpu.kernels.norms import runs
+from nextoken.backends.cpu.layouts import SEGMENT, HeadCache
+from nextoken.backends.cpu.vector import (
+    F32, I16, I32, I64, LANES, PTR, VF, VI, Operand, Value, Var, const, function, integer, isa, loop, scratch, select, when,
+)  # fmt: skip
+
+NOTHING = -1e30  # the peak of a softmax that has seen no position
+FULL = 32000.0  # of an int16, less room for rounding
+SPAN_ROWS = 48  # query rows that one task takes through each segment while it is in the processor's cache
+
+
+def span_tokens(group: int) -> int:
+    return max(SPAN_ROWS // group, 1)
+
+
+def workspace_bytes(head: HeadCache, group: int) -> int:
+    """What `attend` needs for each thread: its queries, then a register tile's scores, weights and sums."""
+    return span_tokens(group) * group * (4 * head.padded + 64) + 8 * (8 * SEGMENT + 4 * head.padded)
+
+
+class Pages:
+    """Finds a sequence's blocks in one layer of the cache. Takes three of the call's arguments."""
+
+    def __init__(self, tile: Tile, head: HeadCache) -> None:
+        self._tables, self._layer, self._page_bytes = tile.pointer(), tile.pointer(), tile.integer()
+        self._head = head
+
+    def block(self, owner: Record, index: Value, head: Value, part: Operand) -> Value:
+        """`part` is 0 for keys and 1 for values."""
+        page = self._tables.at((owner["pages"] + index) * 8).load(I64)
+        return self._layer.at(page * self._page_bytes + (head * 2 + part) * self._head.block_bytes)
+
+
+def _encode(source: Value, target: Value, head: HeadCache, size: Callable[[Sequence[Value]], Value]) -> Value:
+    """Copy one head's vector in the cache's number format, padded with zeros. Returns its scale."""
+    values = [load_some(source.at(at), lanes) for at, lanes in pieces(head.width)]
+    scale = maximum(size(values) * (1 / FULL), 1e-30) if head.integers else floats(1)
+    for i, value in enumerate(values):
+        encoded = nearest(value, 1.0 / scale).to("trunc", I16) if head.integers else value
+        target.at(4 * LANES * i // head.per_unit).store(encoded)
+    return scale
+
+
+def _length(values: Sequence[Value]) -> Value:
+    return sqrt(total([value * value for value in values]))
+
+
+@kernel
+def remember(tile: Tile, head: HeadCache, part: str) -> None:
+    x, tokens, pages = tile.buffer(), tile.pointer(), Pages(tile, head)
+    keys, encoded, item = part == "keys", scratch(4 * head.padded), 4 // head.per_unit
+    with runs(tile, head.width) as (row, index):
+        owner = token(tokens, tile.row + row)
+        block = pages.block(owner, owner["position"] // PAGE, tile.column // head.width + index, 0 if keys else 1)
+        slot = owner["position"] % PAGE
+        scale = _encode(x[row].at(index * (4 * head.width)), encoded, head, _length if keys else magnitude)
+        if head.integers:
+            block.at(slot * 4).store(scale.lane())
+        if keys:
+            target, count, size, step = slot * 4, head.padded // head.per_unit, 4, 4 * PAGE
+        else:  # two positions share each unit, and another thread may be writing the other
+            target = slot // head.per_unit * (4 * head.padded) + slot % head.per_unit * item
+            count, size, step = head.padded, item, 4
+        with loop(0, count, 8) as first:
+            for i in range(8):
+                unit = encoded.at((first + i) * size).load(I32 if size == 4 else I16)
+                block.at(target + head.scale_bytes + (first + i) * step).store(unit)
+
+
+def _product(head: HeadCache, left_stride: int, width: int, out_stride: int, accumulate: bool) -> Callable[..., None]:
+    """out[rows][width] (+)= left[rows][steps] · block[steps][width], on 32-bit units."""
+    most, vectors = isa().attention_tile
+    kind = VI if head.integers else VF
+
+    @cache
+    def variant(rows: int, count: int) -> Callable[..., None]:
+        @function(PTR, PTR, I64, PTR, PTR)
+        def tile(left: Value, right: Value, steps: Value, out: Value, coming: Value) -> None:
+            places = [[out.at(r * out_stride + 64 * j) for j in range(count)] for r in range(rows)]
+            sums = [[Var(place.load(kind) if accumulate else const(kind, 0)) for place in row] for row in places]
+            with loop(0, steps) as step:
+                columns = [right.at(step * (4 * width) + 64 * j).load(kind) for j in range(count)]
+                for j in range(count):
+                    prefetch(coming.at(step * (4 * width) + 64 * j))
+                for r, row in enumerate(sums):
+                    unit = left.at(step * 4 + r * left_stride).load(kind.element)
+                    for column, sum in zip(columns, row, strict=True):
+                        before = sum.get()
+                        sum.set(dot_words(before, column, unit) if head.integers else fma(column, unit.splat(), before))
+            for row_places, row in zip(places, sums, strict=True):
+                for place, sum in zip(row_places, row, strict=True):
+                    place.store(sum.get())
+
+        return tile
+
+    def product(rows: Value, left: Value, block: Value, steps: Operand, out: Value, coming: Value) -> None:
+        for at in range(0, head.scale_bytes, 64):
+            prefetch(coming.at(at))
+        for count in range(1, most + 1):
+            with when(rows.equals(count)):
+                for at in range(0, 4 * width, 64 * vectors):
+                    tile, start = variant(count, min(vectors, (4 * width - at) // 64)), head.scale_bytes + at
+                    tile(left, block.at(start), steps, out.at(at), coming.at(start))
+
+    return product
+
+
+def _merge(partial: Value, head: HeadCache, peak: Value, mass: Value, values: Callable[[int], Value]) -> None:
+    """Fold one more segment into a softmax so far. Into or from an empty one, it changes no bit."""
+    before = partial.load(F32).splat()
+    top = maximum(before, peak)
+    old, new = exp2(before - top), exp2(peak - top)
+    partial.store(top.lane())
+    partial.at(4).store(fma(mass, new, partial.at(4).load(F32).splat() * old).lane())
+    for at in range(0, 4 * head.padded, 64):
+        partial.at(64 + at).store(fma(values(at), new, partial.at(64 + at).load() * old))
+
+
+def _empty(partial: Value, head: HeadCache) -> None:
+    for at in range(0, head.partial_bytes, 64):
+        partial.at(at).store(floats(0))
+    partial.store(const(F32, NOTHING))
+
+
+def _softmax(
+    head: HeadCache, scores: Value, weights: Value, scales: Value, bounds: Sequence[Value], factor: Value
+) -> tuple[Value, Value, Value]:
+    """One row's weights over one segment. Returns its peak, its total, and what one unit of weight stands for.
+
+    The row sees [`low`, `high`); its tile covers [`start`, `stop`). `scales` holds the keys', then the values'.
+    """
+    start, stop, low, high = bounds
+    first, last = (bound.to("trunc", I32).splat() for bound in (low, high))
+
+    def visible(at: Value) -> Value:
+        places = lane_numbers() + at.to("trunc", I32).splat()
+        return (places >= first) & (places < last)
+
+    top = Var(floats(NOTHING))
+    with loop(start, stop, LANES) as at:
+        score = scores.at(at * 4).load(VI if head.integers else VF)
+        score = score.to("sitofp", F32) * scales.at(at * 4).load() if head.integers else score
+        score = select(visible(at), score * factor, float("-inf"))
+        scores.at(at * 4).store(score)
+        top.set(maximum(top.get(), score))
+    peak, mass, scaled_mass = fold(top.get(), maximum), Var(floats(0)), Var(floats(0))
+    with loop(start, stop, LANES) as at:
+        weight = exp2(scores.at(at * 4).load() - peak, 4 if head.integers else 6)
+        mass.set(mass.get() + weight)
+        if head.integers:
+            weight = select(visible(at), weight * scales.at((at + SEGMENT) * 4).load(), 0.0)
+            scaled_mass.set(scaled_mass.get() + weight)
+        (scores if head.integers else weights).at(at * 4).store(weight)
+    if not head.integers:
+        return peak, total([mass.get()]), floats(1)
+    unit = maximum(total([scaled_mass.get()]) * (1 / FULL), 1e-36)
+    inverse = 1.0 / unit
+    with loop(start, stop, LANES) as at:
+        weights.at(at * 2).store(nearest(scores.at(at * 4).load(), inverse).to("trunc", I16))
+    return peak, total([mass.get()]), unit
+
+
+@kernel
+def attend(tile: Tile, head: HeadCache, group: int) -> None:
+    """The tile's row is a span of tokens and segments; its column is a key/value head, shared by `group` queries."""
+    partials, q, workspace = tile.buffer(), tile.buffer(), tile.buffer().start
+    tokens, work, pages = tile.pointer(), span(tile.pointer(), tile.row), Pages(tile, head)
+    kv_heads, window, scale = tile.integer(), tile.integer(), tile.number()
+
+    most, query_bytes, item = isa().attention_tile[0], 4 * head.padded + 64, 4 // head.per_unit
+    queries, scores = workspace, workspace.at(span_tokens(group) * group * query_bytes)
+    weights, sums = scores.at(8 * 4 * SEGMENT), scores.at(8 * 8 * SEGMENT)
+    scales, results = scratch(8 * SEGMENT), scratch(16 * most)
+    with_keys = _product(head, query_bytes, PAGE, 4 * SEGMENT, accumulate=False)
+    with_values = _product(head, 4 * SEGMENT, head.padded, 4 * head.padded, accumulate=True)
+
+    owner, kv_head, rows = token(tokens, work["token"]), tile.column, work["tokens"] * group
+    origin, first_partial, per_token = owner["position"], work["partial"], owner["partials"]
+
+    def partial(row: Value) -> Value:
+        return partials[first_partial + row // group * per_token].at(
+            (kv_head * group + row % group) * head.partial_bytes
+        )
+
+    with loop(0, rows) as row:
+        source = q[work["token"] + row // group].at((kv_head * group + row % group) * (4 * head.width))
+        query = queries.at(row * query_bytes)
+        query.at(4 * head.padded).store((_encode(source, query, head, _length) * scale * LOG2_E).lane())
+        _empty(partial(row), head)
+
+    with (
+        loop(work["first_segment"] * SEGMENT, work["stop_segment"] * SEGMENT, SEGMENT) as base,
+        loop(0, rows, most) as top,
+    ):
+        count = minimum(rows - top, most)
+
+        def seen(row: Value) -> tuple[Value, Value]:
+            """The positions that a row sees, counted from the start of the segment."""
+            after = origin + row // group + 1 - base
+            return maximum(after - window, 0), minimum(after, SEGMENT)
+
+        def block(at: Operand, part: int, shift: Operand = 0) -> Value:
+            return pages.block(owner, (base + at) // PAGE, kv_head + shift, part)
+
+        start, stop = seen(top)[0] // PAGE * PAGE, seen(top + count - 1)[1]
+        with when(start < stop):
+            with loop(start, stop, PAGE) as at:
+                keys, more = block(at, 0), at + PAGE < stop
+                coming = select(more, block(select(more, at + PAGE, at), 0), block(start, 1))
+                with_keys(
+                    count, queries.at(top * query_bytes), keys, head.padded // head.per_unit, scores.at(at * 4), coming
+                )
+                for offset in range(0, head.scale_bytes, 64):
+                    for part in (0, 1):
+                        scales.at((at + part * SEGMENT) * 4 + offset).store(
+                            keys.at(part * head.block_bytes + offset).load()
+                        )
+
+            with loop(0, count) as r:
+                factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
+                line = r * (4 * SEGMENT)
+                found = _softmax(head, scores.at(line), weights.at(line), scales, (start, stop, *seen(top + r)), factor)
+                for i, number in enumerate(found):
+                    results.at(r * 16 + 4 * i).store(number.lane())
+                for offset in range(0, 4 * head.padded, 64):
+                    sums.at(r * (4 * head.padded) + offset).store(floats(0))
+
+            with loop(start, stop, PAGE) as at:
+                more, next_head = at + PAGE < stop, select(kv_head + 1 < kv_heads, integer(1), 0)
+                coming = select(more, block(select(more, at + PAGE, at), 1), block(start, 0, next_head))
+                steps = divide_up(minimum(stop - at, PAGE), head.per_unit)
+                with_values(count, weights.at(at * item), block(at, 1), steps, sums, coming)
+
+            with loop(0, count) as r:
+                peak, mass, unit = (results.at(r * 16 + 4 * i).load(F32).splat() for i in range(3))
+
+                def weighted(offset: int) -> Value:
+                    place = sums.at(r * (4 * head.padded) + offset)
+                    return place.load(VI).to("sitofp", F32) * unit if head.integers else place.load()
+
+                _merge(partial(top + r), head, peak, mass, weighted)
+
+
+@kernel
+def conclude(tile: Tile, head: HeadCache) -> None:
+    """Merge each head's partial results in order, and divide by the total weight."""
+    out, partials, tokens = tile.buffer(), tile.buffer(), tile.pointer()
+    with runs(tile, head.width) as (row, index):
+        owner = token(tokens, tile.row + row)
+        first = partials[owner["first_partial"]].at(index * head.partial_bytes)
+        with loop(1, owner["partials"]) as later:
+            other = first.at(later * partials.stride)
+            _merge(
+                first, head, other.load(F32).splat(), other.at(4).load(F32).splat(), lambda at: other.at(64 + at).load()
+            )
+        factor = (1.0 / first.at(4).load(F32)).splat()
+        for at, lanes in pieces(head.width):
+            store_some(out[row].at(index * (4 * head.width) + at), first.at(64 + at).load() * factor, lanes)

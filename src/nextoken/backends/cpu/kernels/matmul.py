@@ -1,0 +1,148 @@
+"""The matrix product. Each output is one lane's running sum over the inputs in order, whatever the tile around it."""
+
+from collections.abc import Callable, Sequence
+
+from nextoken.backends.cpu.kernels.arithmetic import (
+    divide_up, dot_bytes, floats, fma, hadamard, lane_numbers, magnitude, maximum, nearest, prefetch, total,
+)  # fmt: skip
+from nextoken.backends.cpu.kernels.calling import Tile, kernel
+from nextoken.backends.cpu.kernels.panels import codes, dense_weights, terms
+from nextoken.backends.cpu.layouts import LINE, PANEL, ROTATION, Bytes, Dense, Format, Quantised, round_up, row_stride
+from nextoken.backends.cpu.vector import (
+    F32, I8, I32, I64, LANES, PTR, VI, Value, Var, const, function, isa, loop, select, when,
+)  # fmt: skip
+
+AHEAD = 4096  # bytes by which prefetches lead when each weight is used once
+
+Sums = list[list[Var]]  # [token][half of the panel]
+
+
+class Prefetcher:
+    """Asks for weights before they are needed. It moves `pace` bytes for each cache line that the tile reads."""
+
+    def __init__(self, start: Value, pace: Value) -> None:
+        self._start, self._pace, self._offset = start, pace, Var(0)
+
+    def lines(self, count: int) -> None:
+        for _ in range(count):
+            prefetch(self._start.at(self._offset.get()))
+            self._offset.set(self._offset.get() + self._pace)
+
+
+def input_stride(form: Format, width: int) -> int:
+    return row_stride(4 * width if isinstance(form, Dense) else form.activations.row_bytes(width))
+
+
+def _dense(form: Dense, width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher) -> Sums:
+    sums = [[Var(floats(0)) for _ in halves] for _ in xs]
+    with loop(0, width) as k:
+        ahead.lines(form.item // 2)
+        weights = [dense_weights(form, w.at(k * (PANEL * form.item)), half) for half in halves]
+        for x, row in zip(xs, sums, strict=True):
+            value = x.at(k * 4).load(F32).splat()
+            for weight, sum in zip(weights, row, strict=True):
+                sum.set(fma(weight, value, sum.get()))
+    return sums
+
+
+def _quantised(
+    form: Quantised, width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher
+) -> Sums:
+    grid, groups = form.grid, form.block // form.grid.group
+    signed = grid.bits == 8 and isa().signed_bytes and not grid.minimum
+    run = max(form.run, 4)
+    sums = [[Var(floats(0)) for _ in halves] for _ in xs]
+    with loop(0, round_up(width, form.block) // form.block) as index:
+        block = w.at(index * form.block_bytes)
+        ahead.lines(form.header_bytes // 64)
+        with loop(0, groups) as group:
+            inputs = [x.at((index * groups + group) * form.activations.group_bytes) for x in xs]
+            starts = [
+                x.at(grid.group + 4).load(I32).splat() if grid.zero and not signed else const(VI, 0) for x in inputs
+            ]
+            dots = [[Var(start) for _ in halves] for start in starts]
+            with loop(0, grid.group // 4, run) as first:
+                lines = block.at(group * form.group_bytes + first * (LINE * grid.bits // 8) + form.header_bytes)
+                ahead.lines(run * grid.bits // 4)
+                for quad in range(run):
+                    weights = [codes(form, lines, quad, half) for half in halves]
+                    weights = [weight ^ -0x7F7F7F80 for weight in weights] if signed else weights
+                    for x, row in zip(inputs, dots, strict=True):
+                        value = x.at(first * 4 + 4 * quad).load(I32)
+                        for weight, dot in zip(weights, row, strict=True):
+                            dot.set(dot_bytes(dot.get(), weight, value, signed))
+            for h, half in enumerate(halves):
+                scale, *minimum = terms(form, block, group, half)
+                for x, row, totals in zip(inputs, dots, sums, strict=True):
+                    both = scale * x.at(grid.group).load(F32).splat()
+                    totals[h].set(fma(row[h].get().to("sitofp", F32), both, totals[h].get()))
+                    if minimum:
+                        totals[h].set(fma(minimum[0], x.at(grid.group + 4).load(F32).splat(), totals[h].get()))
+    return sums
+
+
+def _register_tile(form: Format, width: int, tokens: int, accumulators: int) -> Callable[..., None]:
+    """A function that multiplies one panel by `tokens` rows, half by half if the whole does not fit in registers."""
+
+    @function(PTR, PTR, PTR, I64, PTR, I64)
+    def tile(w: Value, x: Value, out: Value, out_stride: Value, next_weights: Value, pace: Value) -> None:
+        xs = [x.at(t * input_stride(form, width)) for t in range(tokens)]
+        passes = [(0, 1)] if 2 * tokens <= accumulators else [(0,), (1,)]
+        ahead = Prefetcher(next_weights, pace // len(passes))
+        for halves in passes:
+            if isinstance(form, Dense):
+                sums = _dense(form, width, w, xs, halves, ahead)
+            else:
+                sums = _quantised(form, width, w, xs, halves, ahead)
+            for t, row in enumerate(sums):
+                for half, sum in zip(halves, row, strict=True):
+                    out.at(out_stride * t + 4 * LANES * half).store(sum.get())
+
+    return tile
+
+
+@kernel
+def matmul(tile: Tile, form: Format, width: int) -> None:
+    out, x, weights = tile.buffer(), tile.buffer(), tile.buffer().start
+    most, vectors = isa().float_tile if isinstance(form, Dense) else isa().integer_tile
+    variants = {tokens: _register_tile(form, width, tokens, most * vectors) for tokens in range(1, most + 1)}
+    size, tiles = form.panel_bytes(width), divide_up(tile.rows, most)
+    # One tile streams its weights. Several reuse them from the cache, and share the fetching of the next panel.
+    lead, pace = select(tiles > 1, const(I64, size), AHEAD), divide_up(const(I64, 64), tiles)
+    small, larger = tile.rows // tiles, tile.rows % tiles
+    with loop(0, divide_up(tile.columns, PANEL)) as panel:
+        w, done = weights.at(panel * size), Var(0)
+        with loop(0, tiles) as index:
+            count = select(index < larger, small + 1, small)
+            coming = w.at(lead + index * pace * (size // 64))
+            for tokens, variant in variants.items():
+                with when(count.equals(tokens)):
+                    variant(w, x[done.get()], out[done.get()].at(panel * (4 * PANEL)), out.stride, coming, pace)
+            done.set(done.get() + count)
+
+
+@kernel
+def quantise(tile: Tile, form: Bytes, ragged: bool) -> None:
+    """Round activations to 8 bits. Each scale covers one group of one token. A `ragged` row ends within a group."""
+    out, x, balance = tile.buffer(), tile.buffer(), tile.buffer().start
+    per_group = form.group // LANES
+    with loop(0, tile.rows) as row, loop(0, tile.columns, ROTATION) as start:
+        places = [start + LANES * i for i in range(4)]
+        values = [x[row].at(at * 4).load() for at in places]
+        if ragged:
+            inside = (lane_numbers() < (tile.columns - at).to("trunc", I32).splat() for at in places)
+            values = [select(mask, value, 0.0) for mask, value in zip(inside, values, strict=True)]
+        if form.rotated:
+            values = hadamard([value * balance.at(at * 4).load() for at, value in zip(places, values, strict=True)])
+        for first in range(0, 4, per_group):
+            group = values[first : first + per_group]
+            target = out[row].at((start + first * LANES) // form.group * form.group_bytes)
+            scale = maximum(magnitude(group) * (1 / 127), 1e-30)
+            rounded = [nearest(value, 1.0 / scale) for value in group]
+            for i, integers in enumerate(rounded):
+                target.at(LANES * i).store(integers.to("trunc", I8))
+            sum = (total(rounded).lane() << 16).shift_signed(16)
+            target.at(form.group).store(scale.lane())
+            target.at(form.group + 4).store(
+                sum * -form.zero if form.zero else (0 - sum).to("sitofp", F32) * scale.lane()
+            )

@@ -1,0 +1,70 @@
+"""Kernels that treat each number alone."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from nextoken.architecture import Activation
+from nextoken.backends.cpu.kernels.arithmetic import LOG2_E, exp2, floats, fma, maximum
+from nextoken.backends.cpu.kernels.calling import Tile, kernel
+from nextoken.backends.cpu.vector import I64, VF, VI, Value, select
+
+
+def _gated(x: Value, exponent: Value) -> Value:
+    return x / (exp2(exponent) + 1.0)
+
+
+def _gelu(x: Value) -> Value:
+    """x · Φ(x), with erfc from Abramowitz and Stegun, 7.1.26: good to 1.5e-7."""
+    t = 1.0 / fma((x.bits(VI) & 0x7FFFFFFF).bits(VF), 0.3275911 / math.sqrt(2), 1.0)
+    terms = (-1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
+    tail = reduce(lambda sum, c: fma(sum, t, c), terms, floats(1.061405429)) * exp2(x * x * (-LOG2_E / 2)) * 0.5
+    return x * select(x < 0.0, tail, 1.0 - tail)
+
+
+_TANH = -2 * LOG2_E * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is the sigmoid of 2u
+
+ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
+    "relu": lambda x: maximum(x, 0.0),
+    "sigmoid": lambda x: _gated(floats(1), x * -LOG2_E),
+    "silu": lambda x: _gated(x, x * -LOG2_E),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: _gated(x, x * fma(x * x, _TANH * 0.044715, _TANH)),
+}
+
+
+@kernel
+def activate(tile: Tile, function: Activation) -> None:
+    out, x = tile.buffer(), tile.buffer()
+    with tile.vectors() as (row, at):
+        out[row].at(at).store(ACTIVATIONS[function](x[row].at(at).load()))
+
+
+@kernel
+def add(tile: Tile) -> None:
+    out, a, b = tile.buffer(), tile.buffer(), tile.buffer()
+    with tile.vectors() as (row, at):
+        out[row].at(at).store(a[row].at(at).load() + b[row].at(at).load())
+
+
+@kernel
+def multiply(tile: Tile) -> None:
+    out, a, b = tile.buffer(), tile.buffer(), tile.buffer()
+    with tile.vectors() as (row, at):
+        out[row].at(at).store(a[row].at(at).load() * b[row].at(at).load())
+
+
+@kernel
+def scale(tile: Tile) -> None:
+    out, x, factor = tile.buffer(), tile.buffer(), tile.number()
+    with tile.vectors() as (row, at):
+        out[row].at(at).store(x[row].at(at).load() * factor)
+
+
+@kernel
+def pick(tile: Tile) -> None:
+    """Row `r` is the source's row `chosen[r]`."""
+    out, source, chosen = tile.buffer(), tile.buffer(), tile.pointer()
+    with tile.vectors() as (row, at):
+        wanted = chosen.at((tile.row + row) * 8).load(I64)
+        out[row].at(at).store(source[wanted].at(at).load())

@@ -1,0 +1,159 @@
+"""How weights, activations and the cache lie in memory. Packing code and kernels both take their offsets from here."""
+
+from dataclasses import dataclass
+
+from nextoken.backends.base import PAGE
+from nextoken.weights import Grid
+
+PANEL = 32  # weight rows that are interleaved, so that each lane of two vectors is one output's own running sum
+LINE = 4 * PANEL  # bytes that hold 32 bits of each of a panel's rows
+ROTATION = 64  # inputs that one Hadamard transform mixes
+SEGMENT = 4 * PAGE  # positions whose softmax is taken together. Segments are merged in order, whoever computes them.
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def row_stride(size: int) -> int:
+    """Bytes from one row of a buffer to the next: whole vectors, and never so round that rows share cache sets."""
+    size = round_up(size, 256)
+    return size + 64 if size % 1024 == 0 else size
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Floating-point weights, as stored. A panel is [inputs][32 rows].
+
+    bfloat16 rows `r` and `16 + r` share a 32-bit lane, so that a shift or a mask widens them.
+    """
+
+    dtype: str
+
+    @property
+    def item(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def panel_bytes(self, width: int) -> int:
+        return width * PANEL * self.item
+
+    def __str__(self) -> str:
+        return self.dtype
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """Activations in 8 bits. Each group is its codes, a float32 scale, and a word that undoes the weights' zero."""
+
+    group: int
+    zero: int  # the word is int32 −zero · Σ codes; or, for weights with a minimum, float32 −scale · Σ codes
+    rotated: bool  # first multiplied by a vector, then Hadamard-transformed
+
+    @property
+    def group_bytes(self) -> int:
+        return self.group + 8
+
+    def row_bytes(self, width: int) -> int:
+        return round_up(width, ROTATION) // self.group * self.group_bytes
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Integer weights. A panel is a run of blocks: float16 factors, int8 steps if any, then the codes.
+
+    Codes go in quads, four inputs of one row to a lane. Each plane holds some of their bits, several quads to a line.
+    """
+
+    grid: Grid
+    rotated: bool = False  # see `quantisers.py`
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """Bits in each plane, lowest first."""
+        return {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}[self.grid.bits]
+
+    @property
+    def run(self) -> int:
+        """Quads in the shortest stretch that fills whole lines in every plane."""
+        return 8 // self.planes[-1]
+
+    def places(self, quad: int) -> list[tuple[int, int, int]]:
+        """(line, shift, bits) for each plane of a quad, counting from the start of a run."""
+        runs, quad = divmod(quad, self.run)
+        first, found = runs * self.run * self.grid.bits // 8, []
+        for bits in self.planes:
+            found.append((first + quad * bits // 8, quad * bits % 8, bits))
+            first += self.run * bits // 8
+        return found
+
+    @property
+    def terms(self) -> int:
+        return 2 if self.grid.minimum else 1
+
+    @property
+    def block(self) -> int:
+        return self.grid.span or self.grid.group
+
+    @property
+    def header_bytes(self) -> int:
+        steps = self.block // self.grid.group if self.grid.span else 0
+        return self.terms * PANEL * (2 + steps)
+
+    @property
+    def group_bytes(self) -> int:
+        return self.grid.group * self.grid.bits // 8 * PANEL
+
+    @property
+    def block_bytes(self) -> int:
+        return self.header_bytes + self.block // self.grid.group * self.group_bytes
+
+    def panel_bytes(self, width: int) -> int:
+        return round_up(width, self.block) // self.block * self.block_bytes
+
+    @property
+    def activations(self) -> Bytes:
+        return Bytes(self.grid.group, self.grid.zero, self.rotated)
+
+    def __str__(self) -> str:
+        return f"{self.grid.bits} bits in groups of {self.grid.group}"
+
+
+Format = Dense | Quantised
+
+
+@dataclass(frozen=True)
+class HeadCache:
+    """One key/value head's share of a page: a block of keys, then a block of values.
+
+    A block is a matrix of 32-bit units, each one float32 or two int16 that are neighbours along the summed axis:
+    keys are [head width][PAGE] and values are [PAGE][head width]. int16 blocks start with a scale for each position.
+    """
+
+    width: int
+    integers: bool
+
+    @property
+    def per_unit(self) -> int:
+        return 2 if self.integers else 1
+
+    @property
+    def padded(self) -> int:
+        return round_up(self.width, 16)
+
+    @property
+    def scale_bytes(self) -> int:
+        return 4 * PAGE if self.integers else 0
+
+    @property
+    def block_bytes(self) -> int:
+        return self.scale_bytes + 4 * PAGE * self.padded // self.per_unit
+
+    @property
+    def partial_bytes(self) -> int:
+        """One head's softmax so far: its peak and its total in one vector's room, then its weighted values."""
+        return 64 + 4 * self.padded
+
+
+# Each step describes its tokens and its attention work in tables of 64-bit words.
+TOKEN_FIELDS = ("id", "position", "pages", "first_partial", "partials")
+SPAN_FIELDS = ("token", "tokens", "first_segment", "stop_segment", "partial")

@@ -1,0 +1,163 @@
+"""From a plan's operations to kernel calls."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from nextoken import plan as p
+from nextoken.backends.cpu.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
+from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise
+from nextoken.backends.cpu.kvcache import KvCache
+from nextoken.backends.cpu.layouts import PANEL, ROTATION, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
+from nextoken.backends.cpu.native import Kernel
+from nextoken.backends.cpu.store import Store
+
+ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch)
+NO_WINDOW = 1 << 40
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What Python writes before each step. Rows are packed, whatever a buffer's stride."""
+
+    tokens: Buffer
+    picked: Buffer
+    spans: Buffer
+    pages: Buffer
+
+
+class Lowering:
+    def __init__(self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
+        self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
+        self.schedule = Schedule()
+        self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none
+        self.domains: dict[str, Domain] = {}
+        self.tables = Tables(
+            Buffer(Domain.TOKENS, 8 * len(TOKEN_FIELDS), kept=True),
+            Buffer(Domain.PICKED, 8, kept=True),
+            Buffer(Domain.SPANS, 8 * len(SPAN_FIELDS), kept=True),
+            Buffer(Domain.PAGES, 8, kept=True),
+        )
+        self.tokens = Use(self.tables.tokens, "pointer")
+        self._rounded: dict[tuple[str, Bytes], Buffer] = {}
+        self._readers: dict[str, list[p.Op]] = defaultdict(list)
+        for op in plan.ops:
+            for name in op.inputs:
+                self._readers[name].append(op)
+
+        for op in plan.ops:
+            picked = isinstance(op, p.Pick) or any(self.domains[name] == Domain.PICKED for name in op.inputs)
+            self.domains[op.name] = Domain.PICKED if picked else Domain.TOKENS
+            self._lower(op)
+            self._round_for_readers(op)
+        for name in (*plan.taps, p.LOGITS):
+            if name in self.buffers:
+                self.buffers[name].kept = True
+
+    def result(self, op: p.Op) -> Buffer:
+        self.buffers[op.name] = Buffer(self.domains[op.name], 4 * op.width)
+        return self.buffers[op.name]
+
+    def inputs(self, op: p.Op) -> list[Use]:
+        return [Use(self.buffers[name]) for name in op.inputs]
+
+    def local(self, op: p.Op, kernel: Kernel, *arguments: Argument, granule: int = 1) -> None:
+        """A kernel of (result, inputs, arguments) that looks no further than `granule` columns of its own row."""
+        inputs, out = self.inputs(op), self.result(op)
+        self.schedule.call(Call(kernel, op.width, (Use(out), *inputs, *arguments), out, granule, True), out.domain)
+
+    def _lower(self, op: p.Op) -> None:
+        vector, run = self.store.vector, op.shape[-1] if op.shape else 0
+        match op:
+            case p.Alias():
+                self.buffers[op.name] = self.buffers[op.inputs[0]]
+            case p.Given():
+                self.result(op).kept = True
+            case p.Embed():
+                table = self.store.matrices[op.table]
+                places = table.address, table.form.panel_bytes(op.width), table.balance.ctypes.data
+                self.local(op, panels.embed(table.form, op.by), self.tokens, *places, granule=op.width)
+            case p.Spread(norm=norm):
+                source = self.plan.named[op.inputs[0]]
+                out, run = self.result(op), source.shape[-1]
+                out.unit = run
+                arguments = Use(out), *self.inputs(op), float(norm.epsilon)
+                kernel = norms.spread(run, norm.centre, norm.epsilon_outside)
+                self.schedule.call(Call(kernel, source.width, arguments, out, run), out.domain)
+            case p.Normalise():
+                self.buffers[op.inputs[1]].unit = run  # also when the divisor was patched
+                self.local(op, norms.normalise(run, op.norm.centre), granule=run)
+            case p.Affine():
+                kernel = norms.affine(run, float(op.offset), op.bias is not None)
+                self.local(op, kernel, vector(op.gain), vector(op.bias or op.gain), granule=run)
+            case p.Linear():
+                self._linear(op)
+            case p.Rotate():
+                kernel = norms.rotate(run, len(op.rotary.frequencies))
+                self.local(op, kernel, self.tokens, self.cache.angles(op.rotary), granule=run)
+            case p.Activate():
+                self.local(op, pointwise.activate(op.function))
+            case p.Add():
+                self.local(op, pointwise.add())
+            case p.Multiply():
+                self.local(op, pointwise.multiply())
+            case p.Scale():
+                self.local(op, pointwise.scale(), float(op.factor))
+            case p.Pick():
+                out = self.result(op)
+                arguments = Use(out), Use(self.buffers[op.inputs[0]], "whole"), Use(self.tables.picked, "pointer")
+                self.schedule.call(Call(pointwise.pick(), op.width, arguments, out, op.width), out.domain)
+            case p.Remember():
+                head, source = self.cache.head(op), self.plan.named[op.inputs[0]]
+                arguments = *self.inputs(op), self.tokens, *self._pages(op)
+                call = Call(attention.remember(head, op.part), source.width, arguments, self.result(op), head.width)
+                self.schedule.call(call, Domain.TOKENS)
+            case p.Attend():
+                self._attend(op)
+            case _:
+                reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
+                native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
+                self.schedule.stages.append(HostWork(op, reads, self.result(op) if native else None))
+
+    def _round_for_readers(self, op: p.Op) -> None:
+        """Integer products read 8-bit activations. They are made right behind the value, once for each form."""
+        for reader in self._readers[op.name]:
+            matrix = self.store.matrices[reader.weight] if isinstance(reader, p.Linear) else None
+            if (
+                matrix
+                and isinstance(matrix.form, Quantised)
+                and (op.name, matrix.form.activations) not in self._rounded
+            ):
+                form, source = matrix.form.activations, self.buffers[op.name]
+                out = Buffer(source.domain, form.row_bytes(op.width), ROTATION, form.row_bytes(ROTATION))
+                arguments = Use(out), Use(source), Fixed(matrix.balance.ctypes.data)
+                kernel = matmul.quantise(form, op.width % ROTATION != 0)
+                self.schedule.call(Call(kernel, op.width, arguments, out, ROTATION), out.domain)
+                self._rounded[op.name, form] = out
+
+    def _linear(self, op: p.Linear) -> None:
+        matrix, (name,), out = self.store.matrices[op.weight], op.inputs, self.result(op)
+        form = matrix.form
+        x = self._rounded[name, form.activations] if isinstance(form, Quantised) else self.buffers[name]
+        arguments = Use(out), Use(x, "rows"), Fixed(matrix.address, PANEL, form.panel_bytes(matrix.width))
+        self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, product=True)
+        if op.bias:
+            arguments = Use(out), Use(out), Fixed(self.store.vector(op.bias))
+            self.schedule.call(Call(pointwise.add(), op.width, arguments, out), out.domain)
+
+    def _pages(self, op: p.CacheOp) -> tuple[Argument, ...]:
+        return Use(self.tables.pages, "pointer"), self.cache.layer_address(op), self.cache.page_bytes
+
+    def _attend(self, op: p.Attend) -> None:
+        spec, head = op.attention, self.cache.head(op)
+        q, *remembered = (self.buffers[name] for name in op.inputs)
+        partials = Buffer(Domain.PARTIALS, spec.heads * head.partial_bytes)
+        arguments = (
+            *(Use(partials, "whole"), Use(q, "whole"), self._workspace),
+            *(self.tokens, Use(self.tables.spans, "pointer"), *self._pages(op)),
+            *(spec.kv_heads, spec.window or NO_WINDOW, float(spec.scale)),
+        )
+        kernel = attention.attend(head, spec.heads // spec.kv_heads)
+        self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(remembered)), Domain.SPANS)
+        out = self.result(op)
+        call = Call(attention.conclude(head), op.width, (Use(out), Use(partials, "whole"), self.tokens), out, op.width)
+        self.schedule.call(call, Domain.TOKENS)

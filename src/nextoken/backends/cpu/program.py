@@ -1,0 +1,121 @@
+"""One plan, ready to run: its table, and the Python that goes before, between and after the native calls."""
+
+import struct
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from nextoken import plan as p
+from nextoken.arrays import Array, Floats
+from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.cpu.batch import Batch
+from nextoken.backends.cpu.isa import Isa
+from nextoken.backends.cpu.jobs import Buffer, Domain, HostWork, Job
+from nextoken.backends.cpu.lowering import Lowering
+from nextoken.backends.cpu.allocation import reserve
+from nextoken.backends.cpu.placement import place
+from nextoken.backends.cpu.table import Table
+from nextoken.backends.cpu.threads import Crew
+from nextoken.backends.reference import evaluate
+
+KEEP_BYTES = 96 << 20  # an arena that one large step needed is given back once steps are small again
+
+
+class Arena:
+    """The memory for a step's buffers. Programs take turns in it."""
+
+    def __init__(self) -> None:
+        self.memory, self.address = reserve(0), 0
+
+    def fit(self, size: int) -> None:
+        if size > len(self.memory) or len(self.memory) > max(KEEP_BYTES, 8 * size):
+            self.memory = reserve(size)
+            self.address = self.memory.ctypes.data
+
+
+class Program:
+    def __init__(self, lowering: Lowering, isa: Isa, crew: Crew, arena: Arena) -> None:
+        self._plan, self._buffers = lowering.plan, lowering.buffers
+        self._crew, self._arena = crew, arena
+        stages, tables = lowering.schedule.stages, lowering.tables
+        self._tables = tables.tokens, tables.picked, tables.spans, tables.pages
+        self._given = [op for op in self._plan.ops if isinstance(op, p.Given)]
+        sizes = place(stages, [*self._tables, *(self._buffers[op.name] for op in self._given)])
+        self._row_bytes, self._scratch = sizes.rows, reserve(sizes.scratch * crew.threads)
+        jobs = [stage for stage in stages if isinstance(stage, Job)]
+        self._table = Table(jobs, isa, self._scratch.ctypes.data, sizes.scratch)
+
+        self._stretches: list[tuple[int, HostWork | None]] = []  # run jobs up to this one, then do that
+        count = 0
+        for stage in stages:
+            if isinstance(stage, HostWork):
+                self._stretches.append((count, stage))
+            else:
+                count += 1
+        self._stretches.append((count, None))
+        self._last_reader = {name: op for op in self._plan.ops for name in op.inputs if name not in self._plan.taps}
+        self._counts = np.zeros(len(Domain), np.int64)
+        self._counts_address = self._counts.ctypes.data
+        self._capacities: list[int] = []
+        self._bound = 0  # the arena's address when the table was last bound
+
+    def run(self, backend: Backend, segments: Sequence[Segment], batch: Batch) -> list[Output]:
+        self._bind(batch.counts)
+        memory = self._arena.memory.data
+        for buffer, words in zip(self._tables, (batch.tokens, batch.picked, batch.spans, batch.pages), strict=True):
+            struct.pack_into(f"{len(words)}q", memory, self._start(buffer), *words)
+        struct.pack_into(f"{len(Domain)}q", self._counts.data, 0, *batch.counts)
+        on_host: dict[str, list[Floats]] = {}
+        for op in self._given:
+            self._on_host(op, backend, segments, on_host)
+        done = 0
+        for stop, work in self._stretches:
+            if stop > done:
+                self._crew.run(self._table.address, done, stop, self._counts_address)
+                done = stop
+            if work:
+                self._on_host(work.op, backend, segments, on_host)
+
+        outputs = [Output(logits, {}) for logits in self._rows(p.LOGITS, segments)]
+        for name in self._plan.taps:
+            values = on_host.get(name) or [rows.copy() for rows in self._rows(name, segments)]
+            for output, value in zip(outputs, values, strict=True):
+                output.taps[name] = value
+        return outputs
+
+    def _bind(self, counts: Sequence[int]) -> None:
+        capacities = [1 << (count - 1 | 15).bit_length() if count else 16 for count in counts]
+        if capacities != self._capacities:
+            self._capacities, self._bound = capacities, 0
+            self._starts = [0, *accumulate(rows * size for rows, size in zip(capacities, self._row_bytes, strict=True))]
+        self._arena.fit(self._starts[-1])
+        if self._bound != (address := self._arena.address):
+            self._table.bind([address + start for start in self._starts], capacities)
+            self._bound = address
+
+    def _start(self, buffer: Buffer) -> int:
+        return self._starts[buffer.domain] + buffer.offset * self._capacities[buffer.domain]
+
+    def _rows(self, name: str, segments: Sequence[Segment]) -> list[Floats]:
+        """Each segment's rows of a value, as views."""
+        buffer, shape = self._buffers[name], self._plan.named[name].shape
+        picked = buffer.domain == Domain.PICKED
+        bounds = [0, *accumulate(segment.outputs if picked else len(segment.ids) for segment in segments)]
+        size, strides = (bounds[-1], buffer.row_bytes // 4), (buffer.stride, 4)
+        whole: Array = np.ndarray(size, np.float32, self._arena.memory, self._start(buffer), strides)
+        whole = whole.reshape(bounds[-1], *shape)
+        return [whole[start:stop] for start, stop in pairwise(bounds)]
+
+    def _on_host(self, op: p.Op, backend: Backend, segments: Sequence[Segment], known: dict[str, list[Floats]]) -> None:
+        inputs = [known.get(name) or self._rows(name, segments) for name in op.inputs]
+        with np.errstate(all="ignore"):
+            results = [evaluate(op, rows, segment, backend) for segment, *rows in zip(segments, *inputs, strict=True)]
+        if op.name in self._buffers:
+            for rows, result in zip(self._rows(op.name, segments), results, strict=True):
+                rows[...] = result
+        else:
+            known[op.name] = results
+        for name in op.inputs:
+            if self._last_reader.get(name) is op:
+                known.pop(name, None)
