@@ -112,6 +112,7 @@ class Bench:
 
         options, server = self._options, self._ours()
         model = nextoken.load(self._subject.source, options.precision, threads=options.threads)
+        model.warm()
         model.chat(WARM_UP, max_tokens=24)
         prompts = [prompt for prompt in self._prompts if len(prompt) < 400][:3]
 

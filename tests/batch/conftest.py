@@ -4,12 +4,9 @@ import sys
 
 import pytest
 from support.cli import run_cli
-from support.serving import CHAT, TEXT, tiny_chat_model, user
+from support.serving import CHAT, TEXT, tiny_folder, user
 
-
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    return tiny_chat_model(tmp_path_factory.getbasetemp())
+__all__ = ["tiny_folder"]
 
 
 @pytest.fixture

@@ -1,19 +1,8 @@
 import openai
 import pytest
-from support.serving import serve, tiny_chat_model
+from support.serving import serve, tiny, tiny_folder
 
-import nextoken
-
-
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    return tiny_chat_model(tmp_path_factory.getbasetemp())
-
-
-@pytest.fixture(scope="session")
-def tiny(tiny_folder):
-    """The served model, through the Python API."""
-    return nextoken.load(tiny_folder)
+__all__ = ["tiny", "tiny_folder"]
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,5 @@
-import pytest
-from support.serving import tiny_chat_model
+"""The tiny model's weights are random, so any shape in a reply is the grammar's doing."""
 
-import nextoken
+from support.serving import tiny, tiny_folder
 
-
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    return tiny_chat_model(tmp_path_factory.getbasetemp())
-
-
-@pytest.fixture(scope="session")
-def tiny(tiny_folder):
-    """Its weights are random, so any shape in a reply is the grammar's doing."""
-    return nextoken.load(tiny_folder)
+__all__ = ["tiny", "tiny_folder"]

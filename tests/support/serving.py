@@ -13,17 +13,30 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.tiny import write_tiny
 from support.tool_templates import TAGGED
+
+import nextoken
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 CONTEXT = 2048
 END = 257
 
 
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return _write_model(tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return nextoken.load(tiny_folder)
+
+
 @functools.cache
-def tiny_chat_model(root):
+def _write_model(root):
     """Random weights, one token for each byte, and a template that takes tools."""
     folder = write_tiny(root / "tiny-chat", "llama", max_position_embeddings=CONTEXT)
     (folder / "chat_template.jinja").write_text(TAGGED)

@@ -26,8 +26,9 @@ class Line(NamedTuple):
 
 def read_lines(path: Path, settings: str) -> Iterator[Line]:
     """Bytes that are not UTF-8 come through as lone surrogates, so that they spoil only their own line."""
+    piped = str(path) == "-"
     try:
-        with open(0 if str(path) == "-" else path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open(0 if piped else path, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped) as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if number == 1 and "\0" in text:
                     raise NextokenError(f"{path} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")

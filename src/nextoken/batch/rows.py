@@ -68,7 +68,7 @@ def run(model: Model, job: Job, lines: Iterable[Line]) -> Generator[str, None, N
 
 
 def _start(model: Model, job: Job, line: Line) -> _Pending:
-    pending = _Pending(line, {"id": f"batch_req_{line.number}", "custom_id": None})
+    pending = _Pending(line._replace(text=""), {"id": f"batch_req_{line.number}", "custom_id": None})
     try:
         given = _parse(line.text)
         if not isinstance(label := given.pop("custom_id", given.pop("id", None)), str | int | None):

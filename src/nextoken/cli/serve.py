@@ -1,12 +1,14 @@
 """nextoken serve"""
 
 import gc
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from nextoken.cli.options import ModelOptions, option
 from nextoken.cli.terminal import note
+from nextoken.errors import NextokenError
 
 ApiKey = Annotated[
     str | None,
@@ -45,6 +47,9 @@ def serve(
         )
         # Pay for first uses now, not in the first request.
         model.generate([0, 0], max_tokens=2, cache=False)
+        with suppress(NextokenError):  # it may have no chat template
+            model.chat_prompt("Hello")
+        model.warm()
         gc.collect()
         gc.freeze()  # a full collection would walk every module's objects, with all streams waiting
         note(f"Serving {name or model.name} at {listen.url(listener)}/v1 (Ctrl-C stops it)")

@@ -59,7 +59,7 @@ class Exchanges:
         except QueueFullError:
             status, message = 429, f"The queue is full, at {self._max_queue} replies. Try again shortly."
             await _json(error_body(429, message, "queue_full"), 429, {"retry-after": "1"})(scope, receive, send)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             status, problem = _report(error)
             await _json(problem, status)(scope, receive, send)
         finally:
@@ -106,13 +106,14 @@ async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> 
     completion, status = ticket.completion, 200
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while not watcher.done():
-        ticket.news.clear()
         chunks: list[Json] = []
         try:
+            await ticket.news.wait()
+            ticket.news.clear()  # before reading, so that nothing that comes after is missed
             chunks += completion.chunks()
             if completion.error:
                 raise completion.error
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             status, problem = _report(error)
             chunks.append(problem)
         events = "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks])
@@ -121,10 +122,6 @@ async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> 
             return status
         if events:
             await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-        if not completion.done:  # it may have ended while `news` was still set
-            await ticket.news.wait()
-        else:
-            await asyncio.sleep(0)
     return CLIENT_LEFT
 
 
@@ -136,7 +133,9 @@ def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) 
     return Response(_encode(body), status, headers, "application/json")
 
 
-def _report(error: Exception) -> tuple[int, Json]:
+def _report(error: BaseException) -> tuple[int, Json]:
+    if isinstance(error, asyncio.CancelledError):
+        return 503, error_body(503, "The server is stopping. Send the request again.")
     status, body = describe(error)
     if status == 500:  # without the error's message, which could quote a prompt
         trace = "".join(format_tb(error.__traceback__))
