@@ -29,8 +29,9 @@ def step(lab: Lab, question: Step) -> Answer:
     prediction, size = predict(lab, question), lab.model.tokenizer.size
     choice = prediction.choice
     intact = softmax(lab.trace(question, intact=True).logits[-1]) if question.off else prediction.probs
-    listed = {one.id for one in prediction.shortlist(LISTED)} | set(leaders(intact[:size], 2).tolist())
-    listed.update(token_ids([] if question.also is None else [question.also], size))
+    also = token_ids([] if question.also is None else [question.also], size)
+    wanted = [prediction.token, *also, *leaders(intact[:size], 2).tolist(), *(one.id for one in prediction.top(LISTED))]
+    listed = set(list(dict.fromkeys(wanted))[:LISTED])  # always as many, so that the page does not jump
     candidates = [candidate(prediction, token) | {"intact": intact.item(token)} for token in listed]
 
     others = np.ones(size, bool)

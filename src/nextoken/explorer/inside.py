@@ -10,6 +10,7 @@ from nextoken.explorer.lab import Answer, Lab, packed, switched_off
 from nextoken.explorer.questions import ALL_HEADS_TOKENS, Maps, Pass, Token
 from nextoken.prediction import leaders
 from nextoken.probes import Attribution, Trace
+from nextoken.probes.lens import TAPS as STREAM
 from nextoken.probes.tracing import position_in
 from nextoken.sampling import softmax
 
@@ -87,10 +88,10 @@ def inside(lab: Lab, question: Pass) -> Answer:
             pushes[part.layer].append(round(part.value, 4))
     with lab.alone:
         lens = model.lens(trace)
-    read = zip(trace.tokens[trace.start :], softmax(trace.logits), strict=True)
+    read = zip(_journeys(lab, trace), softmax(trace.logits), strict=True)
     return {
         "lens": [guess(probs) | {"winner": probs.item(best[0])} for probs in lens.probs[1:]],
-        "guesses": [guess(probs) | {"after": text} for text, probs in read],
+        "guesses": [guess(probs) | journey for journey, probs in read],
         "pushes": pushes,
         "hidden": packed(_hidden(lab, trace)),
         "rows": list(map(row, best)),
@@ -101,6 +102,18 @@ def inside(lab: Lab, question: Pass) -> Answer:
 def split(lab: Lab, question: Pass, token: int, other: int) -> Attribution:
     """The difference of two logits, in parts."""
     return lab.model.why(lab.trace(question), token, other)
+
+
+def _journeys(lab: Lab, trace: Trace) -> Iterator[Answer]:
+    """For each traced position: its token, its embedding, and how far each block moves its vector.
+
+    A move is measured against the two vectors' lengths together, so it lies between 0 and 1.
+    """
+    stream = np.stack([trace[name] for name in lab.model.engine.editor.match(STREAM)], axis=1)
+    lengths, moves = np.linalg.norm(stream, axis=-1), np.linalg.norm(np.diff(stream, axis=1), axis=-1)
+    changes = (moves / np.maximum(lengths[:, 1:] + lengths[:, :-1], 1e-30)).astype(float).round(3)
+    for text, embedding, row in zip(trace.tokens[trace.start :], trace["hook_embed"], changes, strict=True):
+        yield {"after": text, "embedding": packed(embedding), "changes": row.tolist()}
 
 
 def _hidden(lab: Lab, trace: Trace) -> Floats:

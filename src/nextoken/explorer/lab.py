@@ -19,7 +19,7 @@ from nextoken.probes import Trace, attribution, lens, zero_head
 Answer = dict[str, Any]
 Heads = Iterable[tuple[int, int]]
 
-LAST_POSITIONS = 6  # whose guesses the page shows
+LAST_POSITIONS = 7  # that the page follows through the blocks
 _TAPS = (*lens.TAPS, *attribution.TAPS, "ln_final.hook_normalized")
 
 

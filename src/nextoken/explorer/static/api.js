@@ -46,7 +46,7 @@ const unpacked = new Map();
 
 /** Vectors travel as base64. The same text gives the same array, so that a canvas knows it need not be repainted. */
 export function floats(text) {
-  if (unpacked.size > 64) unpacked.clear();
+  if (unpacked.size > 128) unpacked.clear();
   if (!unpacked.has(text)) unpacked.set(text, new Float32Array(bytes(text)));
   return unpacked.get(text);
 }

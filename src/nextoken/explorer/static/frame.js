@@ -4,9 +4,10 @@ import { advance, back, play, retry, save, stopped } from "./actions.js";
 import { drawing, need } from "./data.js";
 import { h } from "./dom.js";
 import { compact, explain, language, percent, t } from "./language.js";
+import { overview } from "./overview.js";
 import { theme } from "./paint.js";
 import { recording } from "./recorded.js";
-import { currentStage, reveal, STAGES, section } from "./stages/index.js";
+import { currentStage, inSight, reveal, STAGES, section } from "./stages/index.js";
 import { lineTo, ROOT, state, stepRequest, update } from "./state.js";
 import { generated, segmented, visible } from "./widgets.js";
 
@@ -24,12 +25,23 @@ export function frame() {
       h(
         "main",
         {},
-        h("header.opening", {}, h("h1", {}, t("heading")), h("p", {}, t(recording ? "lead.saved" : "lead"))),
+        opening(step),
         STAGES.map((stage, index) => section(stage, index, step, stale)),
         h("footer", {}, t("keys")),
       ),
     ),
   ];
+}
+
+function opening(step) {
+  const { content, stale } = drawing(inSight("opening"), () => overview(state.prompt && step));
+  const lead = t(recording ? "lead.saved" : "lead");
+  return h(
+    "section",
+    { id: "opening", class: state.refusal && "outdated", "aria-busy": stale },
+    h("header", {}, h("h1", {}, t("heading")), h("p", {}, lead)),
+    content,
+  );
 }
 
 function identity() {
@@ -39,7 +51,11 @@ function identity() {
     {},
     h("p.brand", {}, "nex", h("b", {}, "token")),
     h("p.model-name", { tip: `${name} · ${precision} · ${backend}` }, name.split(/[/\\]/).filter(Boolean).at(-1)),
-    h("p.model-size", {}, t(parameters < 1e6 ? "parameters.few" : "parameters", { count: parameters, size: compact(parameters) })),
+    h(
+      "p.model-size",
+      {},
+      t(parameters < 1e6 ? "parameters.few" : "parameters", { count: parameters, size: compact(parameters) }),
+    ),
   );
 }
 
@@ -85,7 +101,11 @@ function sentence(step, stale) {
     ? h("span.halt", { tip: t(`stop.${stopped()}`, state.model.limits) }, t("stopped"))
     : next && h("span.next", { class: stale && "pending" }, visible(next.text), h("small", {}, percent(next.prob, 0)));
   const words = reply.slice(-TAIL).map((facts) => generated(facts));
-  return h(".sentence", {}, h("p", {}, h("span.given", {}, reply.length <= TAIL && prompt.join("")), h("span", {}, words), ending));
+  return h(
+    ".sentence",
+    {},
+    h("p", {}, h("span.given", {}, reply.length <= TAIL && prompt.join("")), h("span", {}, words), ending),
+  );
 }
 
 function transport() {
@@ -96,7 +116,13 @@ function transport() {
     {},
     h("button.icon.back", { "aria-label": t("back"), tip: t("back"), disabled: state.at === ROOT, onclick: back }),
     h("button.primary", { disabled: blocked, onclick: () => advance() }, t(recording ? "forward" : "generate")),
-    h("button.icon", { class: state.playing ? "pause" : "play", "aria-label": playing, tip: playing, disabled: blocked, onclick: play }),
+    h("button.icon", {
+      class: state.playing ? "pause" : "play",
+      "aria-label": playing,
+      tip: playing,
+      disabled: blocked,
+      onclick: play,
+    }),
   );
 }
 

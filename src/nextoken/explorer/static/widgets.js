@@ -24,7 +24,12 @@ export const token = (text, kind) => h("span.token", { class: kind }, spelled(te
 /** `ghost` outlines another share, for comparison. */
 export function bar(share, kind, ghost) {
   const part = (name, size) => h(`span.${name}`, { vars: { share: Math.min(Math.max(size, 0), 1) } });
-  return h("span.bar", { class: kind, "aria-hidden": true }, ghost !== undefined && part("ghost", ghost), part("fill", share));
+  return h(
+    "span.bar",
+    { class: kind, "aria-hidden": true },
+    ghost !== undefined && part("ghost", ghost),
+    part("fill", share),
+  );
 }
 
 export const meter = (label, ...drawn) => h("span.meter", {}, bar(...drawn), h("span.figure", {}, label));
@@ -67,7 +72,10 @@ export function strip(values, label, describe = (index) => `[${index}] = ${numbe
 
 /** A cell's tint for a signed value. */
 export function tint(value, largest) {
-  return { class: ["tinted", value < 0 && "negative"], vars: { strength: Math.min(Math.abs(value) / (largest || 1), 1) } };
+  return {
+    class: ["tinted", value < 0 && "negative"],
+    vars: { strength: Math.min(Math.abs(value) / (largest || 1), 1) },
+  };
 }
 
 export const largestOf = (values) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
@@ -78,9 +86,14 @@ export function describe(facts) {
   return t("token.facts", { prob: percent(facts.prob), rank: facts.rank, who: t(`by.${facts.decided}`) });
 }
 
+/** A token in running text, tinted by a share from 0 to 1. */
+export function word(text, share, props, mark) {
+  const [, space, rest] = visible(text).match(/^( ?)(.+)$/);
+  return [space, h("span.word.likely", { ...props, vars: { prob: share } }, rest, mark)];
+}
+
 /** A generated token in running text: tinted by its probability, and marked when the model did not decide it. */
 export function generated(facts, onclick) {
-  const props = { class: "likely", vars: { prob: facts.prob }, tip: describe(facts), onclick };
   const mark = facts.decided !== "model" && h("sup", {}, MARKS[facts.decided]);
-  return h("span.word", props, visible(facts.text), mark);
+  return word(facts.text, facts.prob, { tip: describe(facts), onclick }, mark);
 }

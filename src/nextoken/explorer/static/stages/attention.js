@@ -4,10 +4,10 @@ import { change } from "../actions.js";
 import { ask, bytes } from "../api.js";
 import { need } from "../data.js";
 import { h } from "../dom.js";
-import { percent, t } from "../language.js";
+import { percent, say, t } from "../language.js";
 import { paintAttention, theme } from "../paint.js";
 import { pass, state, tokens } from "../state.js";
-import { card, note, partAt, plain, roving, scale, spelled, visible } from "../widgets.js";
+import { card, note, partAt, plain, roving, scale, spelled, token, word } from "../widgets.js";
 
 const LABELLED = 20; // up to this many tokens, the map names its rows and columns
 const NUMBERED = 10; // and prints its weights
@@ -46,13 +46,27 @@ function describe(all, rows, span, row, column) {
 
 function map(all, rows, span) {
   const count = all.length;
-  const labels = (name) => h(`.${name}`, { "aria-hidden": true }, all.map(({ text }) => h("span", {}, h("span", {}, spelled(text)))));
+  const labels = (name) =>
+    h(
+      `.${name}`,
+      { "aria-hidden": true },
+      all.map(({ text }) => h("span", {}, h("span", {}, spelled(text)))),
+    );
   const tip = (event) => describe(all, rows, span, partAt(event, count, "y"), partAt(event, count));
   const figure = (row, column) => {
     const weight = rows[row]?.[column];
-    return h("span", { class: weight > 0.45 && "strong" }, weight !== undefined && row - column < span && percent(weight, 0));
+    return h(
+      "span",
+      { class: weight > 0.45 && "strong" },
+      weight !== undefined && row - column < span && percent(weight, 0),
+    );
   };
-  const canvas = h("canvas", { role: "img", "aria-label": t("attention.title"), tip, paint: [paintAttention, rows, span, theme()] });
+  const canvas = h("canvas", {
+    role: "img",
+    "aria-label": t("attention.title"),
+    tip,
+    paint: [paintAttention, rows, span, theme()],
+  });
   return h(
     ".map",
     { class: count <= LABELLED && "labelled", vars: { count } },
@@ -61,20 +75,29 @@ function map(all, rows, span) {
       ".plot.masked",
       {},
       canvas,
-      count <= NUMBERED && h(".weights", {}, all.map((_, row) => all.map((_, column) => figure(row, column)))),
+      count <= NUMBERED &&
+        h(
+          ".weights",
+          {},
+          all.map((_, row) => all.map((_, column) => figure(row, column))),
+        ),
       count > 3 && h("span.mask-label", {}, t("attention.mask")),
     ),
   );
 }
 
 function reading(all, row) {
-  const word = ({ text }, index) =>
-    h("span.word.likely", { vars: { prob: Math.sqrt(row[index]) }, tip: percent(row[index]) }, visible(text));
+  const weighted = ({ text }, index) =>
+    word(text, Math.sqrt(row[index]).toFixed(2), { tip: () => percent(row[index]) });
   const most = row.indexOf(Math.max(...row));
   return [
     h("p.label", {}, t("attention.last")),
-    h("p.passage", {}, all.map(word)),
-    h("p.note.most", {}, t("attention.most", { token: plain(all[most].text), weight: percent(row[most]), position: most })),
+    h("p.passage", {}, all.map(weighted)),
+    h(
+      "p.note.most",
+      {},
+      say("attention.most", { token: token(all[most].text), weight: percent(row[most]), position: most }),
+    ),
   ];
 }
 
@@ -99,8 +122,13 @@ function headPicker(count, found, span) {
     const current = head === state.head;
     return h(
       "button",
-      { "aria-pressed": current, "aria-label": t("head.number", { head }), tabindex: current ? 0 : -1, onclick: () => change({ head }) },
-      rows && h("canvas", { paint: [paintAttention, rows, span, theme()] }),
+      {
+        "aria-pressed": current,
+        "aria-label": t("head.number", { head }),
+        tabindex: current ? 0 : -1,
+        onclick: () => change({ head }),
+      },
+      rows && h("canvas", { class: rows.length > LABELLED && "fine", paint: [paintAttention, rows, span, theme()] }),
       head,
     );
   };
@@ -110,7 +138,12 @@ function headPicker(count, found, span) {
 export function attention() {
   const { heads, window, kind } = state.model.layers[state.layer];
   const panel = (left, ...right) =>
-    card("attention", t("attention.title"), note(t("attention.note")), h(".pair", {}, h("", {}, left), h(".controls", {}, layerPicker(), right)));
+    card(
+      "attention",
+      t("attention.title"),
+      note(t("attention.note")),
+      h(".pair", {}, h("", {}, left), h(".controls", {}, layerPicker(), right)),
+    );
   if (!heads) return panel(h("p.aside", {}, t("attention.none", { layer: state.layer, kind: t(`mixer.${kind}`) })));
 
   const all = tokens();

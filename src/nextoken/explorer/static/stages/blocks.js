@@ -14,14 +14,25 @@ function lens({ lens: layers, rows: [best] }) {
       "li",
       {
         class: id === best.id && "agrees",
-        tip: t("lens.tip", { layer, token: plain(text), prob: percent(prob), best: plain(best.text), winner: percent(winner) }),
+        tip: t("lens.tip", {
+          layer,
+          token: plain(text),
+          prob: percent(prob),
+          best: plain(best.text),
+          winner: percent(winner),
+        }),
       },
       h("span.layer", {}, layer),
       h("span.figure", {}, percent(prob, 0)),
       h("span.spelling", {}, spelled(text)),
       bar(prob, id === best.id && "chosen"),
     );
-  return card("lens", t("lens.title"), note(say("lens.note", { token: token(best.text, "chosen") })), h("ol", {}, layers.map(cell)));
+  return card(
+    "lens",
+    t("lens.title"),
+    note(say("lens.note", { token: token(best.text, "chosen") })),
+    h("ol", {}, layers.map(cell)),
+  );
 }
 
 function guesses({ guesses: all }) {
@@ -46,7 +57,11 @@ function view(step) {
   return [
     attention(),
     inside && [heads(step, inside), lens(inside), guesses(inside)],
-    more("blocks.more", h("p", {}, t(`layout.${layout}`)), without > 0 && h("p", {}, t("blocks.without", { count: without }))),
+    more(
+      "blocks.more",
+      h("p", {}, t(`layout.${layout}`)),
+      without > 0 && h("p", {}, t("blocks.without", { count: without })),
+    ),
   ];
 }
 

@@ -8,6 +8,7 @@ import { ROOT, state, stepRequest, update } from "../state.js";
 import { card, meter, more, note, token } from "../widgets.js";
 
 const UNASKED = 64; // a prompt of up to this many tokens is measured as soon as the stage is in sight
+const COUNTED = 32;
 
 let asked = null; // {prompt, request}
 let turns = 0;
@@ -18,6 +19,13 @@ function measure() {
 
 const total = (steps, key) => steps.reduce((sum, step) => sum + step[key], 0);
 
+/** One cell for each position while they can be counted, and after that a bar for each kind. */
+function cells(kept, computed, longest) {
+  const run = (kind, count) =>
+    longest <= COUNTED ? Array.from({ length: count }, () => h(kind)) : count > 0 && h(kind, { vars: { span: count } });
+  return h("span.cells", { vars: { longest } }, run("span.kept", kept), run("span.computed", computed));
+}
+
 function side(name, steps, { longest, slowest }) {
   const row = ({ text, length, positions, ms }) =>
     h(
@@ -27,7 +35,7 @@ function side(name, steps, { longest, slowest }) {
       h(
         "td.positions",
         {},
-        h("span.meter", {}, h("span.cells", { class: longest <= 40 && "counted", vars: { longest, kept: length - positions, positions } }, h("span.kept"), h("span.computed")), h("span.figure", {}, number(positions))),
+        h("span.meter", {}, cells(length - positions, positions, longest), h("span.figure", {}, number(positions))),
       ),
       h("td.time", {}, meter(number(ms, 1), ms / slowest, "neutral")),
     );
@@ -38,7 +46,17 @@ function side(name, steps, { longest, slowest }) {
     h("caption", {}, t(`cache.${name}`)),
     h("thead", {}, h("tr", {}, ["choice.token", "cache.positions", "cache.time"].map(heading))),
     h("tbody", {}, steps.map(row)),
-    h("tfoot", {}, h("tr", {}, h("th", { scope: "row" }, t("cache.total")), h("td", {}, number(total(steps, "positions"))), h("td", {}, number(total(steps, "ms"), 1)))),
+    h(
+      "tfoot",
+      {},
+      h(
+        "tr",
+        {},
+        h("th", { scope: "row" }, t("cache.total")),
+        h("td", {}, number(total(steps, "positions"))),
+        h("td", {}, number(total(steps, "ms"), 1)),
+      ),
+    ),
   );
 }
 
@@ -48,8 +66,19 @@ function results({ on, off, same }) {
   const ratio = (key) => number(total(off, key) / total(on, key), 1);
   return [
     h(".pair", {}, side("on", on, scales), side("off", off, scales)),
-    h("p.note.legend", {}, h("span", {}, h("span.swatch.computed"), t("cache.computed")), h("span", {}, h("span.swatch.kept"), t("cache.kept"))),
-    h("p.verdict", {}, t(same ? "cache.same" : "cache.differ"), " ", t("cache.ratio", { positions: ratio("positions"), time: ratio("ms") })),
+    h(
+      "p.note.legend",
+      {},
+      h("span", {}, h("span.swatch.computed"), t("cache.computed")),
+      h("span", {}, h("span.swatch.kept"), t("cache.kept")),
+    ),
+    h(
+      "p.verdict",
+      {},
+      t(same ? "cache.same" : "cache.differ"),
+      " ",
+      t("cache.ratio", { positions: ratio("positions"), time: ratio("ms") }),
+    ),
   ];
 }
 
@@ -65,7 +94,12 @@ function view(_step, inSight) {
   const label = done ? "cache.again" : current() && !state.failure ? "cache.measuring" : "cache.measure";
   const button = h("button", { onclick, disabled: label === "cache.measuring" }, t(label));
   return [
-    card("timings", null, found && results(found), recording ? !found && note(t("not-saved")) : h(".row", {}, button, note(t("cache.note")))),
+    card(
+      "timings",
+      null,
+      found && results(found),
+      recording ? !found && note(t("not-saved")) : h(".row", {}, button, note(t("cache.note"))),
+    ),
     more("cache.more", h("p", {}, t("cache.size", { size: number(state.model.cache_bytes_per_token / 1000, 1) }))),
   ];
 }

@@ -19,7 +19,8 @@ export const chosenOf = (step) => step.candidates.find(({ id }) => id === step.c
 
 function effect(name, step) {
   const value = state.settings.sampling[name];
-  if (name === "repetition_penalty") return value === 1 ? t("effect.off") : t("effect.penalty", { count: step.penalised });
+  if (name === "repetition_penalty")
+    return value === 1 ? t("effect.off") : t("effect.penalty", { count: step.penalised });
   if (step.draw === null) return t(name === "temperature" && value === 0 ? "effect.frozen" : "effect.greedy");
   if (name === "temperature") return t(value < 1 ? "effect.sharper" : value > 1 ? "effect.flatter" : "effect.same");
   const cut = step.cuts.find((filter) => filter.name === name);
@@ -62,9 +63,8 @@ function table(step) {
   const along = (value) => ((value ?? low) - low) / (high - low);
 
   const final = ({ final: share, tempered, cut, id }) => {
-    if (step.draw === null) return id === step.chosen ? meter(percent(1), 1, "chosen") : h("span.cut");
     const label = cut ? h("span.cut", {}, t("choice.cut", { filter: t(cut).toLowerCase() })) : percent(share);
-    return meter(label, share, id === step.chosen && "chosen", tempered);
+    return meter(label, share, id === step.chosen && "chosen", step.draw === null ? undefined : tempered);
   };
   const row = (candidate) => {
     const { id, text, logit, score, prob, cut } = candidate;
@@ -74,10 +74,33 @@ function table(step) {
       "tr",
       { class: [id === step.chosen && "chosen", cut && "removed"], "data-id": id },
       h("th", { scope: "row" }, h("button.token", take, spelled(text))),
-      h("td.logit", {}, meter([lowered && h("s", {}, number(logit, 2)), number(score, 2)], along(score), "neutral", lowered ? along(logit) : undefined)),
+      h(
+        "td.logit",
+        {},
+        meter(
+          [lowered && h("s", {}, number(logit, 2)), number(score, 2)],
+          along(score),
+          "neutral",
+          lowered ? along(logit) : undefined,
+        ),
+      ),
       h("td.prob", {}, meter(percent(prob), prob)),
       h("td.final", {}, final(candidate)),
-      h("td.ask", {}, id !== step.chosen && !recording && h("button", { "aria-label": t("why.about", { token: plain(text) }), tip: t("why.title"), onclick: () => askWhy(id, true) }, "?")),
+      h(
+        "td.ask",
+        {},
+        id !== step.chosen &&
+          !recording &&
+          h(
+            "button",
+            {
+              "aria-label": t("why.about", { token: plain(text) }),
+              tip: t("why.title"),
+              onclick: () => askWhy(id, true),
+            },
+            "?",
+          ),
+      ),
     );
   };
   const others = h(
@@ -88,11 +111,21 @@ function table(step) {
     h("td.final", {}, final(rest)),
     h("td.ask"),
   );
-  const heading = (key) => h("th", { scope: "col" }, t(key), h("small", {}, t(`${key}.sub`)));
+  const heading = (key) => h("th", { scope: "col", class: key }, t(key), h("small", {}, t(`${key}.sub`)));
   return h(
     "table.candidates",
     {},
-    h("thead", {}, h("tr", {}, h("th", { scope: "col" }, t("choice.token")), ["logit", "probability", "final"].map(heading), h("td.ask"))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        h("th", { scope: "col" }, t("choice.token")),
+        ["logit", "probability", "final"].map(heading),
+        h("td.ask"),
+      ),
+    ),
     h("tbody", {}, candidates.map(row), rest.count > 0 && others),
   );
 }
@@ -103,17 +136,30 @@ function draw(step) {
   const segment = ({ id, text, start, width, count }) => {
     const name = id === null ? t("choice.rest", { count }) : plain(text);
     const props = { class: [id === step.chosen && "chosen", id === null && "others"], vars: { start, width } };
-    return h("span.segment", { ...props, tip: `${name}: ${number(start, 3)} – ${number(start + width, 3)}` }, id !== null && width > 0.04 && name);
+    return h(
+      "span.segment",
+      { ...props, tip: `${name}: ${number(start, 3)} – ${number(start + width, 3)}` },
+      id !== null && width > 0.04 && name,
+    );
   };
   const again = () => setSampling({ seed: state.settings.sampling.seed + 1 });
   return h(
     ".draw",
     {},
-    h(".ruler", {}, h(".segments", {}, step.segments.map(segment)), h("span.needle", { vars: { at: step.draw } }, h("span", {}, number(step.draw, 3)))),
+    h(
+      ".ruler",
+      {},
+      h(".segments", {}, step.segments.map(segment)),
+      h("span.needle", { vars: { at: step.draw } }, h("span", {}, number(step.draw, 3))),
+    ),
     h(
       ".row",
       {},
-      h("p.verdict", {}, say("choice.drawn", { draw: number(step.draw, 3), token: chosen, seed: String(state.settings.sampling.seed) })),
+      h(
+        "p.verdict",
+        {},
+        say("choice.drawn", { draw: number(step.draw, 3), token: chosen, seed: String(state.settings.sampling.seed) }),
+      ),
       !recording && h("button", { onclick: again }, t("choice.again")),
     ),
   );
@@ -122,5 +168,8 @@ function draw(step) {
 export const choice = {
   name: "choice",
   summary: (step) => `${plain(chosenOf(step).text)}  ${percent(chosenOf(step).prob, 0)}`,
-  view: (step) => [card("choosing", null, h(".pair", {}, table(step), controls(step)), draw(step)), more("choice.more")],
+  view: (step) => [
+    card("choosing", null, h(".pair", {}, table(step), controls(step)), draw(step)),
+    more("choice.more"),
+  ],
 };

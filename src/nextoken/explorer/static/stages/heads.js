@@ -26,7 +26,7 @@ function grid({ pushes, rows: [best] }) {
       change({ layer, head });
     };
     return h("button", {
-      ...tint(Math.sign(push) * Math.abs(push) ** 0.7, largest ** 0.7),
+      ...tint(-Math.sign(push) * Math.abs(push) ** 0.7, largest ** 0.7),
       "aria-label": name,
       "aria-pressed": isOff,
       tabindex: layer === state.layer && head === state.head ? 0 : -1,
@@ -51,7 +51,9 @@ function grid({ pushes, rows: [best] }) {
 
 function prediction(step) {
   const count = state.settings.off.length;
-  const shown = step.candidates.toSorted((a, b) => Math.max(b.prob, b.intact) - Math.max(a.prob, a.intact)).slice(0, SHOWN);
+  const shown = step.candidates
+    .toSorted((a, b) => Math.max(b.prob, b.intact) - Math.max(a.prob, a.intact))
+    .slice(0, SHOWN);
   const row = ({ text, prob, intact }) =>
     h(
       "li",
@@ -70,7 +72,11 @@ function prediction(step) {
 
 export function heads(step, inside) {
   const [best, second] = inside.rows;
-  const legend = scale(say("heads.for", { token: token(second.text) }), say("heads.for", { token: token(best.text) }), "diverging");
+  const legend = scale(
+    say("heads.for", { token: token(second.text) }),
+    say("heads.for", { token: token(best.text, "chosen") }),
+    "diverging turned",
+  );
   return card(
     "heads",
     t(recording ? "heads.title-saved" : "heads.title"),

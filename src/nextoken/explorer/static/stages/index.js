@@ -35,7 +35,9 @@ export function observeStages() {
   }
 }
 
-export const currentStage = () => [...central.names].at(-1) ?? STAGES[0].name;
+export const currentStage = () => [...central.names].at(-1);
+
+export const inSight = (name) => seen.names.has(name);
 
 export function reveal(name) {
   const target = document.getElementById(name);
@@ -45,12 +47,17 @@ export function reveal(name) {
 
 export function section({ name, view }, index, step, stepIsStale) {
   const ready = name === "prompt" || (step && state.prompt);
-  const inSight = seen.names.has(name);
-  const { content, stale } = drawing(inSight, () => ready && view(step, inSight));
+  const { content, stale } = drawing(inSight(name), () => ready && view(step, inSight(name)));
   const outdated = name !== "prompt" && (state.refusal || (state.failure && (stale || stepIsStale)));
   return h(
     "section",
-    { id: name, tabindex: -1, class: outdated && "outdated", "aria-busy": stale || stepIsStale, "aria-labelledby": `${name}-title` },
+    {
+      id: name,
+      tabindex: -1,
+      class: outdated && "outdated",
+      "aria-busy": stale || stepIsStale,
+      "aria-labelledby": `${name}-title`,
+    },
     h(
       "header",
       {},

@@ -15,17 +15,34 @@ function passage(step) {
   const given = tokens.slice(-TAIL).map(({ text }) => visible(text));
   const words = line.map((index) => generated(state.nodes[index].facts, () => goTo(index)));
   const split = line.some((index) => /\\x[89a-f]/.test(state.nodes[index].facts.text));
-  const deciders = Object.entries(MARKS).map(([who, mark]) => h("span", {}, who === "model" ? t("loop.unmarked") : mark, " ", t(`by.${who}`)));
+  const deciders = Object.entries(MARKS).map(([who, mark]) =>
+    h("span", {}, who === "model" ? t("loop.unmarked") : mark, " ", t(`by.${who}`)),
+  );
   const offer = ({ id, text, prob }) =>
-    h("button.token", { class: id === step.chosen && "chosen", disabled: !canTake(id), onclick: () => advance(id) }, spelled(text), h("small", {}, percent(prob)));
+    h(
+      "button.token",
+      { class: id === step.chosen && "chosen", disabled: !canTake(id), onclick: () => advance(id) },
+      spelled(text),
+      h("small", {}, percent(prob)),
+    );
   return card(
     "story",
     null,
     h("p.passage.large", {}, h("span.given", {}, tokens.length > TAIL && "… ", given.join("")), words),
     split && note(t("loop.reads", { text: step.reply })),
     h("p.aside.stop-reason", { role: "status" }, stopped() && t(`stop.${stopped()}`, state.model.limits)),
-    h(".offers", {}, h("span.label", {}, t(stopped() === "end token" ? "loop.instead" : "loop.next")), step.candidates.slice(0, 6).map(offer)),
-    h("p.note.legend", {}, scale(t("unlikely"), t("likely"), "soft"), h("span.deciders", {}, t("loop.decided"), deciders)),
+    h(
+      ".offers",
+      {},
+      h("span.label", {}, t(stopped() === "end token" ? "loop.instead" : "loop.next")),
+      step.candidates.slice(0, 6).map(offer),
+    ),
+    h(
+      "p.note.legend",
+      {},
+      scale(t("unlikely"), t("likely"), "soft"),
+      h("span.deciders", {}, t("loop.decided"), deciders),
+    ),
   );
 }
 
@@ -41,7 +58,11 @@ function tree() {
 
   const button = (index) => {
     const facts = nodes[index]?.facts;
-    const props = { "aria-current": index === at ? "true" : null, tabindex: index === at ? 0 : -1, onclick: () => goTo(index) };
+    const props = {
+      "aria-current": index === at ? "true" : null,
+      tabindex: index === at ? 0 : -1,
+      onclick: () => goTo(index),
+    };
     if (!facts) return h("button.node.taken", props, t("loop.prompt"));
     return h(
       "button.node.likely",

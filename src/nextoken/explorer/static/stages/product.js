@@ -26,7 +26,13 @@ function arithmetic({ vector, matrix, results, labels, digits }, row, column) {
     ".arithmetic",
     {},
     h("p.sum", {}, h("b", {}, labels[column]), ": ", vector.map(term), " = ", h("b", {}, number(results[column], 4))),
-    h("p.term", {}, row === null ? t("product.hint") : `${factor(vector[row])} × ${factor(matrix[row][column])} = ${number(product, 4)}`),
+    h(
+      "p.term",
+      {},
+      row === null
+        ? t("product.hint")
+        : `${factor(vector[row])} × ${factor(matrix[row][column])} = ${number(product, 4)}`,
+    ),
   );
 }
 
@@ -48,9 +54,25 @@ export function product(name, table) {
     if (field) return h("td", { ...look, onpointerenter: events.onpointerenter }, field(value, r, c, events.onfocus));
     return h("td", { ...look, ...events, tabindex: r === (row ?? 0) && c === column ? 0 : -1 }, number(value, digits));
   };
-  const line = (value, r) => h("tr", {}, cell(value, r, null), h("td.times", {}, "×"), matrix[r].map((weight, c) => cell(weight, r, c)));
-  const marks = (c) => ({ class: [c === column && "lit", c === chosen && "chosen"], onpointerenter: point(name, null, c).onpointerenter });
-  const footer = ([label, cells]) => h("tr", {}, h("th", { colspan: 2, scope: "row" }, label), cells.map((content, c) => h("td", marks(c), content)));
+  const line = (value, r) =>
+    h(
+      "tr",
+      {},
+      cell(value, r, null),
+      h("td.times", {}, "×"),
+      matrix[r].map((weight, c) => cell(weight, r, c)),
+    );
+  const marks = (c) => ({
+    class: [c === column && "lit", c === chosen && "chosen"],
+    onpointerenter: point(name, null, c).onpointerenter,
+  });
+  const footer = ([label, cells]) =>
+    h(
+      "tr",
+      {},
+      h("th", { colspan: 2, scope: "row" }, label),
+      cells.map((content, c) => h("td", marks(c), content)),
+    );
   return [
     h(
       ".scroller",
@@ -58,7 +80,17 @@ export function product(name, table) {
       h(
         "table.product",
         { class: results.length > 8 && "dense" },
-        h("thead", {}, h("tr", {}, h("th.label", {}, titles[0]), h("td"), labels.map((label, c) => h("th", { ...marks(c), scope: "col" }, table.headings?.[c] ?? label)))),
+        h(
+          "thead",
+          {},
+          h(
+            "tr",
+            {},
+            h("th.label", {}, titles[0]),
+            h("td"),
+            labels.map((label, c) => h("th", { ...marks(c), scope: "col" }, table.headings?.[c] ?? label)),
+          ),
+        ),
         h("tbody", {}, vector.map(line)),
         h("tfoot", {}, [[titles[1], results.map((value) => number(value, digits))], ...below].map(footer)),
       ),

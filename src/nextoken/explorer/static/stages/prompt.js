@@ -16,7 +16,11 @@ function editor() {
     [true, t("prompt.chat"), !model.chat],
   ];
   const example = ({ usable, ...typed }) =>
-    h("button.pill", { disabled: !usable, "aria-pressed": typed.text === text, onclick: () => type(typed, 0) }, typed.text);
+    h(
+      "button.pill",
+      { disabled: !usable, "aria-pressed": typed.text === text, onclick: () => type(typed, 0) },
+      typed.text,
+    );
   return card(
     "editor",
     null,

@@ -14,7 +14,8 @@ function strips({ hidden: text, rows }) {
   const hidden = floats(text);
   const row = ({ text: spelling, weights: packed, logit }) => {
     const weights = floats(packed);
-    const term = (i) => `[${i}]  ${number(hidden[i], 3)} × ${number(weights[i], 3)} = ${number(hidden[i] * weights[i], 3)}`;
+    const term = (i) =>
+      `[${i}]  ${number(hidden[i], 3)} × ${number(weights[i], 3)} = ${number(hidden[i] * weights[i], 3)}`;
     return h("li", {}, token(spelling), strip(weights, plain(spelling), term), h("span.figure", {}, number(logit, 2)));
   };
   const { vocabulary, width, logit_scale: factor } = state.model;
@@ -22,9 +23,24 @@ function strips({ hidden: text, rows }) {
     "head-rows",
     null,
     h(".line", {}, h("span.label", {}, t("scores.hidden")), strip(hidden, t("scores.hidden")), h("span")),
-    h(".line.between", {}, h("span.sign", {}, "×"), h("span.label", {}, t("scores.rows", { width })), h("span.label", {}, t("logit"))),
+    h(
+      ".line.between",
+      {},
+      h("span.sign", {}, "×"),
+      h("span.label", {}, t("scores.rows", { width })),
+      h("span.label", {}, t("logit")),
+    ),
     h("ol", {}, rows.map(row)),
-    h(".line", {}, h("span"), note(t("scores.rest", { count: vocabulary - rows.length }), " ", factor !== 1 && t("scores.scaled", { factor: number(factor, 4) }))),
+    h(
+      ".line",
+      {},
+      h("span"),
+      note(
+        t("scores.rest", { count: vocabulary - rows.length }),
+        " ",
+        factor !== 1 && t("scores.scaled", { factor: number(factor, 4) }),
+      ),
+    ),
     note(scale(t("negative"), t("positive"), "diverging")),
   );
 }
@@ -53,11 +69,28 @@ function cells({ hidden, rows, products }) {
     h(
       ".row",
       {},
-      segmented(t("block"), opened.layer, products.map((_, layer) => [layer, `${t("block")} ${layer}`]), choose("layer")),
-      segmented(t("scores.matrix"), opened.matrix, Object.keys(block).map((name) => [name, name]), choose("matrix")),
+      segmented(
+        t("block"),
+        opened.layer,
+        products.map((_, layer) => [layer, `${t("block")} ${layer}`]),
+        choose("layer"),
+      ),
+      segmented(
+        t("scores.matrix"),
+        opened.matrix,
+        Object.keys(block).map((name) => [name, name]),
+        choose("matrix"),
+      ),
     ),
     note(t(`matrix.${opened.matrix}`)),
-    product("inner", { vector: input, matrix, results, labels: results.map((_, i) => `[${i}]`), titles: [t("scores.in"), t("scores.out")], digits: 3 }),
+    product("inner", {
+      vector: input,
+      matrix,
+      results,
+      labels: results.map((_, i) => `[${i}]`),
+      titles: [t("scores.in"), t("scores.out")],
+      digits: 3,
+    }),
   );
   return [card("head-cells", null, head), inner];
 }
@@ -66,7 +99,11 @@ function tying() {
   const { tied, rows, width, parameters } = state.model;
   const size = rows * width;
   const share = size / (tied ? parameters + size : parameters);
-  return h("p.aside.tying", {}, t(tied ? "scores.tied" : "scores.untied", { rows, width, size, share: percent(share, 0) }));
+  return h(
+    "p.aside.tying",
+    {},
+    t(tied ? "scores.tied" : "scores.untied", { rows, width, size, share: percent(share, 0) }),
+  );
 }
 
 function view() {

@@ -21,7 +21,12 @@ function vector(name, label, text) {
     { class: name },
     h("p.label", {}, label),
     !whole && strip(values, t("vectors.summary", { count: values.length })),
-    h("p.numbers", { class: whole && "whole" }, first.map(cell), !whole && h("span.etc", {}, t("vectors.etc", { count: values.length - SHOWN }))),
+    h(
+      "p.numbers",
+      { class: whole && "whole" },
+      first.map(cell),
+      !whole && h("span.etc", {}, t("vectors.etc", { count: values.length - SHOWN })),
+    ),
   );
 }
 

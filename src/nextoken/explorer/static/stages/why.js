@@ -25,14 +25,28 @@ function parts({ chosen, rival, parts: all, others }) {
   if (others.count) named.push([t("why.others", others), others.value]);
   const largest = largestOf(named.map(([, value]) => value)) || 1;
   const row = ([name, value]) =>
-    h("li", {}, h("span", {}, name), bar(-value / largest, "against"), bar(value / largest), h("span.figure", {}, signed(value)));
-  const side = (candidate) => h("span.side", {}, say("heads.for", { token: token(candidate.text) }));
+    h(
+      "li",
+      {},
+      h("span", {}, name),
+      bar(-value / largest, "against"),
+      bar(value / largest, "chosen"),
+      h("span.figure", {}, signed(value)),
+    );
+  const side = (candidate) =>
+    h("span.side", {}, say("heads.for", { token: token(candidate.text, candidate === chosen && "chosen") }));
   return h(
     "ol.parts",
     {},
     h("li.sides", {}, h("span"), side(rival), side(chosen), h("span")),
     named.map(row),
-    h("li.total", {}, h("span", {}, t("why.total")), h("span.sum", {}, `${number(chosen.logit, 2)} − ${number(rival.logit, 2)}`), h("span.figure", {}, signed(chosen.logit - rival.logit))),
+    h(
+      "li.total",
+      {},
+      h("span", {}, t("why.total")),
+      h("span.sum", {}, `${number(chosen.logit, 2)} − ${number(rival.logit, 2)}`),
+      h("span.figure", {}, signed(chosen.logit - rival.logit)),
+    ),
   );
 }
 
@@ -55,14 +69,37 @@ function answer(found) {
 
 export function why(step) {
   const found = need("why", { ...stepRequest(), rival: state.rival });
-  const option = ({ id, text }) => h("button.token", { "aria-pressed": id === found?.rival?.id, onclick: () => askWhy(id) }, spelled(text));
+  const option = ({ id, text }) =>
+    h("button.token", { "aria-pressed": id === found?.rival?.id, onclick: () => askWhy(id) }, spelled(text));
   const onsubmit = (event) => {
     event.preventDefault();
     askWhy(event.target.elements.word.value || null);
   };
   const question = [
-    h(".offers", {}, step.candidates.filter(({ id }) => id !== step.chosen).slice(0, 5).map(option)),
-    h("form.row", { onsubmit }, h("input", { name: "word", maxlength: 80, autocomplete: "off", "aria-label": t("why.word"), placeholder: t("why.word") }), h("button", {}, t("why.go"))),
+    h(
+      ".offers",
+      {},
+      step.candidates
+        .filter(({ id }) => id !== step.chosen)
+        .slice(0, 5)
+        .map(option),
+    ),
+    h(
+      "form.row",
+      { onsubmit },
+      h("input", {
+        name: "word",
+        maxlength: 80,
+        autocomplete: "off",
+        "aria-label": t("why.word"),
+        placeholder: t("why.word"),
+      }),
+      h("button", {}, t("why.go")),
+    ),
   ];
-  return card("why", t("why.title"), h(".pair", {}, h(".controls", {}, !recording && question, found && answer(found)), found?.parts && parts(found)));
+  return card(
+    "why",
+    t("why.title"),
+    h(".pair", {}, h(".controls", {}, !recording && question, found && answer(found)), found?.parts && parts(found)),
+  );
 }

@@ -3,8 +3,9 @@
 export const en = {
   title: "nextoken explorer",
   heading: "How a language model chooses its next token",
-  lead: "Follow one token from your text to the moment it is chosen. A real model is running, and every number in stages 1 to 7 is its own.",
-  "lead.saved": "A saved run of a real model. Step through it with the buttons above; every number in stages 1 to 7 is the model’s own.",
+  lead: "Follow one token from the text to the moment it is chosen. A real model is running, and these numbers are its own.",
+  "lead.saved":
+    "A saved run of a real model. Step through it, and follow each token from the text to the moment it is chosen.",
   loading: "Waiting for the model…",
   path: "The path of one token",
   parameters: "{size} parameters",
@@ -38,7 +39,8 @@ export const en = {
   "by.draw": "draw",
   "by.you": "you",
 
-  "error.unreachable": "The server does not answer. Start “nextoken explore” again, then try again. Your text and branches are kept.",
+  "error.unreachable":
+    "The server does not answer. Start “nextoken explore” again, then try again. Your text and branches are kept.",
   "error.engine": "The engine refused: {message}",
   "error.tokens": "This prompt has {count} tokens, and the limit is {limit}. Shorten it; your text is kept.",
   "error.characters": "This prompt has {count} characters, and the limit is {limit}. Shorten it; your text is kept.",
@@ -46,26 +48,37 @@ export const en = {
   "error.empty": "Type something: this model cannot start from nothing.",
   "error.tree": "The tree has reached its limit of {limit} tokens. Change the prompt to start a new one.",
 
+  "overview.prompt": "the end of the text",
+  "overview.vectors": "a vector for each",
+  "overview.blocks": "stronger where a block changes it more",
+  "overview.scores": "only the last vector is scored",
+  "overview.choice": "the model’s probabilities",
+  "overview.change": "Block {layer} changes the vector of {token} by {size}, on a scale from 0 to 1",
+
   "prompt.name": "Tokens",
   "prompt.title": "Text becomes tokens",
-  "prompt.lead": "The model never sees letters. A tokenizer cuts the text into pieces from a fixed list of {vocabulary}, and hands over each piece’s number, its id.",
+  "prompt.lead":
+    "The model never sees letters. A tokenizer cuts the text into pieces from a fixed list of {vocabulary}, and hands over each piece’s number, its id.",
   "prompt.label": "Prompt",
   "prompt.mode": "How the prompt is read",
   "prompt.raw": "Raw text",
   "prompt.chat": "Chat",
   "prompt.try": "Try",
   "prompt.raw-note": "The model continues the text exactly as it stands.",
-  "prompt.chat-note": "A template wraps your message in special tokens that mark whose turn it is. The model still only continues the text.",
+  "prompt.chat-note":
+    "A template wraps your message in special tokens that mark whose turn it is. The model still only continues the text.",
   "prompt.no-template": "This model has no chat template: it continues the text exactly as it stands.",
   "prompt.words": "The toy model knows only these words: {words}",
   "prompt.count": "{count} {count|token|tokens}",
   "prompt.hint": "A dot stands for a space. Click a token to follow it in the next stage.",
   "prompt.more.ask": "Why pieces, and not words?",
-  "prompt.more.answer": "No list could hold every word of every language. So common words get a token of their own, and rare ones are spelled from parts. The list was made from mostly one kind of text, which is why other languages often take more tokens. A token such as \\xc3 is a single byte: part of a character.",
+  "prompt.more.answer":
+    "No list could hold every word of every language. So common words get a token of their own, and rare ones are spelled from parts. The list was made from mostly one kind of text, which is why other languages often take more tokens. A token such as \\xc3 is a single byte: part of a character.",
 
   "vectors.name": "Embedding",
   "vectors.title": "Each token becomes a vector",
-  "vectors.lead": "The id picks one row of a table: {width} numbers, learned in training. Tokens that are used in similar ways end up with similar rows.",
+  "vectors.lead":
+    "The id picks one row of a table: {width} numbers, learned in training. Tokens that are used in similar ways end up with similar rows.",
   "vectors.summary": "{count} numbers",
   "vectors.which": "{token} at position {position}",
   "vectors.earlier": "Earlier token",
@@ -74,21 +87,27 @@ export const en = {
   "vectors.learned": "+ Its position: row {position} of a second learned table",
   "vectors.sinusoidal": "+ Its position: sines and cosines of {position}",
   "vectors.sum": "= What enters the first block",
-  "vectors.rotary": "And its position? This model has no position table, so nothing is added here. Inside attention, it rotates each query and key by angles that grow with the position ({position} for this token), and so senses how far apart two tokens are.",
-  "vectors.unplaced": "This model has no position table and no rotation. It learns order only because each token can look back and never ahead.",
+  "vectors.rotary":
+    "And its position? This model has no position table, so nothing is added here. Inside attention, it rotates each query and key by angles that grow with the position ({position} for this token), and so senses how far apart two tokens are.",
+  "vectors.unplaced":
+    "This model has no position table and no rotation. It learns order only because each token can look back and never ahead.",
   "vectors.etc": "and {count} more",
   "vectors.near": "Its nearest neighbours",
   "vectors.near-note": "Cosine similarity: 1 is the same direction, 0 is at right angles.",
   "vectors.more.ask": "What does each number mean?",
-  "vectors.more.answer": "Alone, usually nothing that has a name. Meaning lies in directions, spread over all the numbers. The embedding is the same wherever the token appears: “bank” starts out alike beside “river” and beside “money”. It is the blocks that bring in the context. (The toy’s numbers are random, so its neighbours mean nothing.)",
+  "vectors.more.answer":
+    "Alone, usually nothing that has a name. Meaning lies in directions, spread over all the numbers. The embedding is the same wherever the token appears: “bank” starts out alike beside “river” and beside “money”. It is the blocks that bring in the context. (The toy’s numbers are random, so its neighbours mean nothing.)",
 
   "blocks.name": "Blocks",
   "blocks.title": "The blocks mix in the context",
-  "blocks.lead": "The vectors pass through {layers} blocks. In each, a token gathers from the tokens before it, and then a small network reworks the result.",
+  "blocks.lead":
+    "The vectors pass through {layers} blocks. In each, a token gathers from the tokens before it, and then a small network reworks the result.",
   "blocks.summary": "{count} blocks",
-  "blocks.without": "{count} of the blocks {count|has|have} no attention, and {count|carries|carry} the context another way.",
+  "blocks.without":
+    "{count} of the blocks {count|has|have} no attention, and {count|carries|carry} the context another way.",
   "blocks.more.ask": "What is inside a block?",
-  "blocks.more.answer": "In attention, each token makes a query, a key and a value. A query is compared with the keys so far; softmax turns the matches into weights; and the token takes that blend of the values. Each head does this on its own. The feed-forward network then works on each position alone. Both add their result to the token’s vector. Blocks, heads and positions are counted from 0.",
+  "blocks.more.answer":
+    "In attention, each token makes a query, a key and a value. A query is compared with the keys so far; softmax turns the matches into weights; and the token takes that blend of the values. Each head does this on its own. The feed-forward network then works on each position alone. Both add their result to the token’s vector. Blocks, heads and positions are counted from 0.",
   "layout.pre": "This model normalises the vector before each of the two halves, and once more after the last block.",
   "layout.post": "This model normalises the vector after each half has been added, and has no final normalisation.",
   "layout.sandwich": "This model normalises both what goes into each half and what comes out of it.",
@@ -98,7 +117,8 @@ export const en = {
   "mixer.delta": "a running memory (the gated delta rule)",
   "mixer.other": "another kind of mixer",
   "attention.title": "Attention: where each token looks",
-  "attention.note": "Each row is one token sharing its attention among itself and the tokens before it. The hatched half is the causal mask: no token may see the future.",
+  "attention.note":
+    "Each row is one token sharing its attention among itself and the tokens before it. The hatched half is the causal mask: no token may see the future.",
   "attention.mask": "masked: the future",
   "attention.weight": "{from} gives {weight} of its attention to {to}",
   "attention.masked": "Masked: {to} comes after {from}",
@@ -110,7 +130,8 @@ export const en = {
   "attention.partial": "To keep the file small, the first rows were not saved.",
   "heads.title": "Switch a head off",
   "heads.title-saved": "What each head adds",
-  "heads.note": "One square for each head, with the blocks from left to right. Its colour is its direct push in the contest between the two leading tokens.",
+  "heads.note":
+    "One square for each head, with the blocks from left to right. Its colour is its direct push in the contest between the two leading tokens.",
   "heads.click": "Click one to silence it and run the model again.",
   "heads.for": "for {token}",
   "heads.push": "{name}: {push} to the lead of {token}",
@@ -122,18 +143,22 @@ export const en = {
   "lens.note": "The best guess after each block. Those that already say {token} are highlighted.",
   "lens.tip": "After block {layer}: {token} {prob}. The final favourite, {best}, has {winner}.",
   "last.title": "Why only the last position predicts",
-  "last.note": "Every position guesses the token after it; that is how the model was trained. But what follows the others is already written. Only the last has seen the whole text, and only its guess is used.",
+  "last.note":
+    "Every position guesses the token after it; that is how the model was trained. But what follows the others is already written. Only the last has seen the whole text, and only its guess is used.",
 
   "scores.name": "Scores",
   "scores.title": "Every token gets a score",
-  "scores.lead": "The last position’s final vector is the hidden state. The output head has a row for each token: multiply the two number by number, add up, and that is the token’s score, or logit.",
+  "scores.lead":
+    "The last position’s final vector is the hidden state. The output head has a row for each token: multiply the two number by number, add up, and that is the token’s score, or logit.",
   "scores.summary": "{count} logits",
   "scores.hidden": "Hidden state",
   "scores.rows": "The output head: a row of {width} numbers for each token",
   "scores.rest": "…and {count} more rows. Point at a row to see one product.",
   "scores.scaled": "This model then multiplies every sum by {factor}.",
-  "scores.tied": "The head is tied: it is the embedding table of stage 2, used again. That saves {rows} × {width} = {size} parameters, {share} of what the model would otherwise have.",
-  "scores.untied": "This head is not tied: it is a table of its own. Using the embedding table again would save {rows} × {width} = {size} parameters, {share} of the model.",
+  "scores.tied":
+    "The head is tied: it is the embedding table of stage 2, used again. That saves {rows} × {width} = {size} parameters, {share} of what the model would otherwise have.",
+  "scores.untied":
+    "This head is not tied: it is a table of its own. Using the embedding table again would save {rows} × {width} = {size} parameters, {share} of the model.",
   "scores.inner": "Every other matrix of the toy, at the last position",
   "scores.matrix": "Matrix",
   "scores.in": "In",
@@ -146,35 +171,38 @@ export const en = {
   "matrix.W_out": "The feed-forward network narrows it again.",
   "product.hint": "Point at a cell to see its part in the sum.",
   "scores.more.ask": "Why does multiplying give a score?",
-  "scores.more.answer": "The sum of products is large when two vectors point the same way. So the blocks’ whole job is to steer the hidden state towards the rows of tokens that fit. A logit means nothing alone: add 100 to all of them and no probability changes.",
+  "scores.more.answer":
+    "The sum of products is large when two vectors point the same way. So the blocks’ whole job is to steer the hidden state towards the rows of tokens that fit. A logit means nothing alone: add 100 to all of them and no probability changes.",
 
   "choice.name": "Choice",
   "choice.title": "One token is chosen",
-  "choice.lead": "Softmax turns the scores into probabilities that add up to 100%. That is all the model gives. A simple rule, which you control, then takes the top token or draws one at random.",
+  "choice.lead":
+    "Softmax turns the scores into probabilities that add up to 100%. That is all the model gives. A simple rule, which you control, then takes the top token or draws one at random.",
   "choice.mode": "How to choose",
   "choice.token": "Token",
   "choice.take": "Continue with {token}",
   "choice.rest": "{count} other {count|token|tokens}",
   "choice.cut": "cut by {filter}",
   "choice.argmax": "No chance is involved: the highest score wins, and it is {token}",
-  "choice.drawn": "The tokens that are left lie end to end from 0 to 1. The random number {draw} (seed {seed}) lands on {token}",
+  "choice.drawn":
+    "The tokens that are left lie end to end from 0 to 1. The random number {draw} (seed {seed}) lands on {token}",
   "choice.again": "Draw again",
   "choice.saved": "These are the settings of the saved run. Moving them needs the live explorer.",
   greedy: "Greedy",
   sampled: "Sampled",
   logit: "Logit",
-  "logit.sub": "the score, less any penalty",
+  "logit.sub": "after any penalty",
   probability: "Probability",
   "probability.sub": "the model’s own",
-  final: "Chance",
-  "final.sub": "with your settings",
+  final: "Final",
+  "final.sub": "its chance, with your settings",
   repetition_penalty: "Repetition penalty",
   temperature: "Temperature",
   top_k: "Top-k",
   top_p: "Top-p",
   min_p: "Min-p",
   "effect.off": "Off.",
-  "effect.penalty": "Lowers the {count} {count|token|tokens} already in the text.",
+  "effect.penalty": "Lowers {count} {count|token|tokens} already seen.",
   "effect.greedy": "Unused while greedy.",
   "effect.frozen": "At 0 the top token always wins.",
   "effect.sharper": "Below 1: the favourites gain.",
@@ -182,11 +210,13 @@ export const en = {
   "effect.same": "At 1 nothing changes.",
   "effect.cut": "Keeps {count} {count|token|tokens}, cuts {mass}.",
   "choice.more.ask": "What exactly does each control do?",
-  "choice.more.answer": "They act in the order shown. The penalty divides the positive logit of each token already in the text, or multiplies a negative one. Every logit is divided by the temperature, and softmax raises e to each and divides by the total. Top-k keeps the k best (0 keeps all). Top-p keeps the fewest that together reach p. What is left is scaled back up to 100%; the outline shows each chance before the cuts. Only differences between logits matter, so their bars do not start at zero.",
+  "choice.more.answer":
+    "They act in the order shown. The penalty divides the positive logit of each token already in the text, or multiplies a negative one. Every logit is divided by the temperature, and softmax raises e to each and divides by the total. Top-k keeps the k best (0 keeps all). Top-p keeps the fewest that together reach p. What is left is scaled back up to 100%; the outline shows each chance before the cuts. Only differences between logits matter, so their bars do not start at zero.",
 
   "loop.name": "Repeat",
   "loop.title": "Append it, and repeat",
-  "loop.lead": "The chosen token joins the text, and the whole path runs again. That is all that writing is. Take another candidate at any step and the text goes another way.",
+  "loop.lead":
+    "The chosen token joins the text, and the whole path runs again. That is all that writing is. Take another candidate at any step and the text goes another way.",
   "loop.summary": "{count} generated",
   "loop.next": "Continue with",
   "loop.instead": "Instead of ending",
@@ -197,13 +227,16 @@ export const en = {
   "loop.prompt": "prompt",
   "loop.tree-note": "Click a token to go back to it. Every branch is kept.",
   "loop.tree-empty": "Generate a token, or click a candidate, and the tree starts here.",
-  "stop.end token": "Generation stopped: the end token was chosen. It is a token like any other, and it is how a model says that it has finished.",
+  "stop.end token":
+    "Generation stopped: the end token was chosen. It is a token like any other, and it is how a model says that it has finished.",
   "stop.context": "Generation stopped: the text fills the model’s context, and there is no position left.",
   "stop.limit": "Generation stopped at this page’s limit of {reply} tokens. The model had not finished.",
-  "stop.max_tokens": "Generation stopped at the number of tokens that was asked for (max_tokens). The model had not finished.",
+  "stop.max_tokens":
+    "Generation stopped at the number of tokens that was asked for (max_tokens). The model had not finished.",
   "stop.recording": "The saved run ends here. The model had not finished.",
   "loop.more.ask": "Who decides a token?",
-  "loop.more.answer": "The model, when its favourite is taken. The penalty, when it pushed that favourite below another token. The draw, when chance picked a token that was not in the lead. Or you, by clicking. Whoever decided, the model cannot take a token back: it can only continue from it.",
+  "loop.more.answer":
+    "The model, when its favourite is taken. The penalty, when it pushed that favourite below another token. The draw, when chance picked a token that was not in the lead. Or you, by clicking. Whoever decided, the model cannot take a token back: it can only continue from it.",
   "why.title": "Why not this one?",
   "why.about": "Why not {token}?",
   "why.word": "Any other word",
@@ -229,7 +262,8 @@ export const en = {
 
   "cache.name": "KV cache",
   "cache.title": "The cache saves the repeated work",
-  "cache.lead": "Earlier tokens cannot see later ones, so their keys and values never change. Keep them, and each new step computes one position instead of all of them.",
+  "cache.lead":
+    "Earlier tokens cannot see later ones, so their keys and values never change. Keep them, and each new step computes one position instead of all of them.",
   "cache.summary": "on and off",
   "cache.on": "With the cache",
   "cache.off": "Without it",
@@ -247,11 +281,13 @@ export const en = {
   "cache.note": "Generates from your prompt twice, and times every step.",
   "cache.size": "The price is memory: this model keeps {size} kB for each token.",
   "cache.more.ask": "Why is the time not in proportion?",
-  "cache.more.answer": "Every step reads all the model’s weights from memory, whether for one position or for ten, and for a short text that reading is most of the cost. Paste a few paragraphs as the prompt and the gap grows wide. The first step is the same on both sides: it has to read the whole prompt.",
+  "cache.more.answer":
+    "Every step reads all the model’s weights from memory, whether for one position or for ten, and for a short text that reading is most of the cost. Paste a few paragraphs as the prompt and the gap grows wide. The first step is the same on both sides: it has to read the whole prompt.",
 
   "hand.name": "By hand",
   "hand.title": "Now do it by hand",
-  "hand.lead": "Stages 4 and 5 again, small enough for pencil and paper: a hidden state of four numbers, and a vocabulary of eight Spanish words. Change any number.",
+  "hand.lead":
+    "Stages 4 and 5 again, small enough for pencil and paper: a hidden state of four numbers, and a vocabulary of eight Spanish words. Change any number.",
   "hand.summary": "illustrative",
   "hand.badge": "Illustrative: these numbers are made up, not the model’s",
   "hand.glosses": "meat,bones,bread,a lot,fast,barks,cat,blue",
@@ -260,5 +296,6 @@ export const en = {
   "hand.argmax": "The highest logit wins: {text} {token}",
   "hand.drawn": "Sampled with the settings of stage 5, the draw {draw} gives: {text} {token}",
   "hand.reset": "Reset the numbers",
-  "hand.note": "“El perro come” means “the dog eats”. Each probability is e to the logit, divided by the total of all eight. Can you make the dog eat bread?",
+  "hand.note":
+    "“El perro come” means “the dog eats”. Each probability is e to the logit, divided by the total of all eight. Can you make the dog eat bread?",
 };

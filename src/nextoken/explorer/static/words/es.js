@@ -1,8 +1,9 @@
 export const es = {
   title: "Explorador de nextoken",
   heading: "Cómo elige un modelo de lenguaje el siguiente token",
-  lead: "Sigue a un token desde tu texto hasta que sale elegido. Hay un modelo real en marcha, y todos los números de las etapas 1 a 7 son suyos.",
-  "lead.saved": "Una ejecución guardada de un modelo real. Recórrela con los botones de arriba; todos los números de las etapas 1 a 7 son del modelo.",
+  lead: "Sigue a un token desde el texto hasta que sale elegido. Hay un modelo real en marcha, y estos números son suyos.",
+  "lead.saved":
+    "Una ejecución guardada de un modelo real. Recórrela paso a paso y sigue a cada token hasta que sale elegido.",
   loading: "Esperando al modelo…",
   path: "El recorrido de un token",
   parameters: "{size} de parámetros",
@@ -36,7 +37,8 @@ export const es = {
   "by.draw": "sorteo",
   "by.you": "tú",
 
-  "error.unreachable": "El servidor no responde. Vuelve a ejecutar «nextoken explore» y reinténtalo. Tu texto y tus ramas siguen aquí.",
+  "error.unreachable":
+    "El servidor no responde. Vuelve a ejecutar «nextoken explore» y reinténtalo. Tu texto y tus ramas siguen aquí.",
   "error.engine": "El motor lo ha rechazado: {message}",
   "error.tokens": "Este texto tiene {count} tokens y el límite es de {limit}. Acórtalo; no se ha borrado nada.",
   "error.characters": "Este texto tiene {count} caracteres y el límite es de {limit}. Acórtalo; no se ha borrado nada.",
@@ -44,26 +46,37 @@ export const es = {
   "error.empty": "Escribe algo: este modelo no puede empezar de la nada.",
   "error.tree": "El árbol ha llegado a su límite de {limit} tokens. Cambia el texto para empezar otro.",
 
+  "overview.prompt": "el final del texto",
+  "overview.vectors": "un vector por token",
+  "overview.blocks": "más intenso donde un bloque lo cambia más",
+  "overview.scores": "solo se usa el último vector",
+  "overview.choice": "las probabilidades del modelo",
+  "overview.change": "El bloque {layer} cambia el vector de {token} en {size}, en una escala de 0 a 1",
+
   "prompt.name": "Tokens",
   "prompt.title": "El texto se convierte en tokens",
-  "prompt.lead": "El modelo no ve letras. Un tokenizador corta el texto en fragmentos de una lista fija de {vocabulary} y entrega el número de cada uno, su id.",
+  "prompt.lead":
+    "El modelo no ve letras. Un tokenizador corta el texto en fragmentos de una lista fija de {vocabulary} y entrega el número de cada uno, su id.",
   "prompt.label": "Texto de entrada",
   "prompt.mode": "Cómo se lee el texto",
   "prompt.raw": "Texto tal cual",
   "prompt.chat": "Chat",
   "prompt.try": "Prueba",
   "prompt.raw-note": "El modelo continúa el texto tal como está.",
-  "prompt.chat-note": "Una plantilla envuelve tu mensaje en tokens especiales que marcan a quién le toca hablar. El modelo se sigue limitando a continuar el texto.",
+  "prompt.chat-note":
+    "Una plantilla envuelve tu mensaje en tokens especiales que marcan a quién le toca hablar. El modelo se sigue limitando a continuar el texto.",
   "prompt.no-template": "Este modelo no tiene plantilla de chat: continúa el texto tal como está.",
   "prompt.words": "El modelo de juguete solo conoce estas palabras: {words}",
   "prompt.count": "{count} {count|token|tokens}",
   "prompt.hint": "Cada punto representa un espacio. Pulsa un token para seguirlo en la próxima etapa.",
   "prompt.more.ask": "¿Por qué fragmentos y no palabras?",
-  "prompt.more.answer": "En ninguna lista caben todas las palabras de todos los idiomas. Por eso las frecuentes tienen su propio token y las raras se forman por partes. La lista suele hacerse sobre todo con textos en inglés, así que el español acostumbra a gastar más tokens. Un token como \\xc3 es un solo byte: parte de un carácter.",
+  "prompt.more.answer":
+    "En ninguna lista caben todas las palabras de todos los idiomas. Por eso las frecuentes tienen su propio token y las raras se forman por partes. La lista suele hacerse sobre todo con textos en inglés, así que el español acostumbra a gastar más tokens. Un token como \\xc3 es un solo byte: parte de un carácter.",
 
   "vectors.name": "Embedding",
   "vectors.title": "Cada token se convierte en un vector",
-  "vectors.lead": "El id señala una fila de una tabla: {width} números aprendidos en el entrenamiento. Los tokens que se usan de forma parecida acaban con filas parecidas.",
+  "vectors.lead":
+    "El id señala una fila de una tabla: {width} números aprendidos en el entrenamiento. Los tokens que se usan de forma parecida acaban con filas parecidas.",
   "vectors.summary": "{count} números",
   "vectors.which": "{token} en la posición {position}",
   "vectors.earlier": "Token anterior",
@@ -72,22 +85,29 @@ export const es = {
   "vectors.learned": "+ Su posición: la fila {position} de otra tabla aprendida",
   "vectors.sinusoidal": "+ Su posición: senos y cosenos de {position}",
   "vectors.sum": "= Lo que entra en el primer bloque",
-  "vectors.rotary": "¿Y su posición? Este modelo no tiene tabla de posiciones, así que aquí no se suma nada. Dentro de la atención gira cada consulta y cada clave con ángulos que crecen con la posición ({position} para este token), y así percibe la distancia entre dos tokens.",
-  "vectors.unplaced": "Este modelo no tiene tabla de posiciones ni giros. Solo aprende el orden porque cada token puede mirar atrás y nunca adelante.",
+  "vectors.rotary":
+    "¿Y su posición? Este modelo no tiene tabla de posiciones, así que aquí no se suma nada. Dentro de la atención gira cada consulta y cada clave con ángulos que crecen con la posición ({position} para este token), y así percibe la distancia entre dos tokens.",
+  "vectors.unplaced":
+    "Este modelo no tiene tabla de posiciones ni giros. Solo aprende el orden porque cada token puede mirar atrás y nunca adelante.",
   "vectors.etc": "y {count} más",
   "vectors.near": "Sus vecinos más cercanos",
   "vectors.near-note": "Similitud del coseno: 1 es la misma dirección; 0, un ángulo recto.",
   "vectors.more.ask": "¿Qué significa cada número?",
-  "vectors.more.answer": "Por sí solo, casi nunca algo que tenga nombre. El significado está en las direcciones, repartido entre todos los números. El embedding es el mismo aparezca donde aparezca el token: «banco» empieza igual junto a «parque» que junto a «dinero». Son los bloques los que aportan el contexto. (Los números del modelo de juguete son aleatorios, así que sus vecinos no significan nada).",
+  "vectors.more.answer":
+    "Por sí solo, casi nunca algo que tenga nombre. El significado está en las direcciones, repartido entre todos los números. El embedding es el mismo aparezca donde aparezca el token: «banco» empieza igual junto a «parque» que junto a «dinero». Son los bloques los que aportan el contexto. (Los números del modelo de juguete son aleatorios, así que sus vecinos no significan nada).",
 
   "blocks.name": "Bloques",
   "blocks.title": "Los bloques incorporan el contexto",
-  "blocks.lead": "Los vectores atraviesan {layers} bloques. En cada uno, un token recoge información de los anteriores y después una pequeña red elabora el resultado.",
+  "blocks.lead":
+    "Los vectores atraviesan {layers} bloques. En cada uno, un token recoge información de los anteriores y después una pequeña red elabora el resultado.",
   "blocks.summary": "{count} bloques",
-  "blocks.without": "{count} de los bloques no {count|tiene|tienen} atención y {count|transmite|transmiten} el contexto de otra manera.",
+  "blocks.without":
+    "{count} de los bloques no {count|tiene|tienen} atención y {count|transmite|transmiten} el contexto de otra manera.",
   "blocks.more.ask": "¿Qué hay dentro de un bloque?",
-  "blocks.more.answer": "En la atención, cada token produce una consulta, una clave y un valor. La consulta se compara con las claves vistas hasta ahí, softmax convierte las coincidencias en pesos y el token se queda con esa mezcla de valores. Cada cabeza lo hace por su cuenta. Luego la red feed-forward trabaja con cada posición por separado. Ambas suman su resultado al vector del token. Los bloques, las cabezas y las posiciones se cuentan desde 0.",
-  "layout.pre": "Este modelo normaliza el vector antes de cada una de las dos mitades, y una vez más tras el último bloque.",
+  "blocks.more.answer":
+    "En la atención, cada token produce una consulta, una clave y un valor. La consulta se compara con las claves vistas hasta ahí, softmax convierte las coincidencias en pesos y el token se queda con esa mezcla de valores. Cada cabeza lo hace por su cuenta. Luego la red feed-forward trabaja con cada posición por separado. Ambas suman su resultado al vector del token. Los bloques, las cabezas y las posiciones se cuentan desde 0.",
+  "layout.pre":
+    "Este modelo normaliza el vector antes de cada una de las dos mitades, y una vez más tras el último bloque.",
   "layout.post": "Este modelo normaliza el vector después de sumar cada mitad, y no tiene normalización final.",
   "layout.sandwich": "Este modelo normaliza tanto lo que entra en cada mitad como lo que sale de ella.",
   "layout.parallel": "En este modelo las dos mitades trabajan en paralelo: ambas leen la entrada del bloque.",
@@ -96,7 +116,8 @@ export const es = {
   "mixer.delta": "una memoria que se va actualizando (la regla delta con compuerta)",
   "mixer.other": "otro tipo de mezclador",
   "attention.title": "Atención: adónde mira cada token",
-  "attention.note": "Cada fila es un token que reparte su atención entre sí mismo y los anteriores. La mitad rayada es la máscara causal: ningún token puede ver el futuro.",
+  "attention.note":
+    "Cada fila es un token que reparte su atención entre sí mismo y los anteriores. La mitad rayada es la máscara causal: ningún token puede ver el futuro.",
   "attention.mask": "oculto: el futuro",
   "attention.weight": "{from} dedica el {weight} de su atención a {to}",
   "attention.masked": "Oculto: {to} va después de {from}",
@@ -108,7 +129,8 @@ export const es = {
   "attention.partial": "Para que el archivo ocupe poco, no se guardaron las primeras filas.",
   "heads.title": "Apaga una cabeza",
   "heads.title-saved": "Qué aporta cada cabeza",
-  "heads.note": "Un cuadro por cabeza, con los bloques de izquierda a derecha. El color indica hacia cuál de los dos tokens favoritos empuja directamente.",
+  "heads.note":
+    "Un cuadro por cabeza, con los bloques de izquierda a derecha. El color indica hacia cuál de los dos tokens favoritos empuja directamente.",
   "heads.click": "Pulsa una para silenciarla y volver a ejecutar el modelo.",
   "heads.for": "a favor de {token}",
   "heads.push": "{name}: {push} a la ventaja de {token}",
@@ -120,18 +142,22 @@ export const es = {
   "lens.note": "La mejor apuesta tras cada bloque. Se destacan los que ya dicen {token}",
   "lens.tip": "Tras el bloque {layer}: {token} {prob}. El favorito final, {best}, tiene un {winner}.",
   "last.title": "Por qué solo predice la última posición",
-  "last.note": "Todas las posiciones intentan adivinar el token siguiente; así se entrenó el modelo. Pero lo que sigue a las demás ya está escrito. Solo la última ha visto todo el texto, y solo se usa su apuesta.",
+  "last.note":
+    "Todas las posiciones intentan adivinar el token siguiente; así se entrenó el modelo. Pero lo que sigue a las demás ya está escrito. Solo la última ha visto todo el texto, y solo se usa su apuesta.",
 
   "scores.name": "Puntuaciones",
   "scores.title": "Cada token recibe una puntuación",
-  "scores.lead": "El vector final de la última posición es el estado oculto. La capa de salida tiene una fila por token: se multiplican número a número, se suma todo y sale la puntuación del token, o logit.",
+  "scores.lead":
+    "El vector final de la última posición es el estado oculto. La capa de salida tiene una fila por token: se multiplican número a número, se suma todo y sale la puntuación del token, o logit.",
   "scores.summary": "{count} logits",
   "scores.hidden": "Estado oculto",
   "scores.rows": "La capa de salida: una fila de {width} números por token",
   "scores.rest": "…y {count} filas más. Señala una fila para ver un producto.",
   "scores.scaled": "Después, este modelo multiplica cada suma por {factor}.",
-  "scores.tied": "La capa de salida comparte pesos: es la misma tabla de embeddings de la etapa 2. Así se ahorran {rows} × {width} = {size} parámetros, el {share} de los que tendría el modelo.",
-  "scores.untied": "Esta capa de salida no comparte pesos: es una tabla aparte. Reutilizar la de embeddings ahorraría {rows} × {width} = {size} parámetros, el {share} del modelo.",
+  "scores.tied":
+    "La capa de salida comparte pesos: es la misma tabla de embeddings de la etapa 2. Así se ahorran {rows} × {width} = {size} parámetros, el {share} de los que tendría el modelo.",
+  "scores.untied":
+    "Esta capa de salida no comparte pesos: es una tabla aparte. Reutilizar la de embeddings ahorraría {rows} × {width} = {size} parámetros, el {share} del modelo.",
   "scores.inner": "Las demás matrices del modelo de juguete, en la última posición",
   "scores.matrix": "Matriz",
   "scores.in": "Entrada",
@@ -144,35 +170,38 @@ export const es = {
   "matrix.W_out": "La red feed-forward lo vuelve a estrechar.",
   "product.hint": "Señala una celda para ver qué aporta a la suma.",
   "scores.more.ask": "¿Por qué al multiplicar sale una puntuación?",
-  "scores.more.answer": "La suma de productos es grande cuando dos vectores apuntan en la misma dirección. Así que todo el trabajo de los bloques consiste en orientar el estado oculto hacia las filas de los tokens que encajan. Un logit aislado no dice nada: si sumas 100 a todos, ninguna probabilidad cambia.",
+  "scores.more.answer":
+    "La suma de productos es grande cuando dos vectores apuntan en la misma dirección. Así que todo el trabajo de los bloques consiste en orientar el estado oculto hacia las filas de los tokens que encajan. Un logit aislado no dice nada: si sumas 100 a todos, ninguna probabilidad cambia.",
 
   "choice.name": "Elección",
   "choice.title": "Se elige un token",
-  "choice.lead": "Softmax convierte las puntuaciones en probabilidades que suman el 100 %. Hasta ahí llega el modelo. Después, una regla sencilla que tú controlas toma el mejor token o sortea uno.",
+  "choice.lead":
+    "Softmax convierte las puntuaciones en probabilidades que suman el 100 %. Hasta ahí llega el modelo. Después, una regla sencilla que tú controlas toma el mejor token o sortea uno.",
   "choice.mode": "Cómo elegir",
   "choice.token": "Token",
   "choice.take": "Continuar con {token}",
   "choice.rest": "{count} {count|token|tokens} más",
   "choice.cut": "fuera por {filter}",
   "choice.argmax": "Aquí no hay azar: gana la puntuación más alta, la de {token}",
-  "choice.drawn": "Los tokens que quedan se colocan en fila, de 0 a 1. El número aleatorio {draw} (semilla {seed}) cae en {token}",
+  "choice.drawn":
+    "Los tokens que quedan se colocan en fila, de 0 a 1. El número aleatorio {draw} (semilla {seed}) cae en {token}",
   "choice.again": "Sortear de nuevo",
   "choice.saved": "Son los ajustes de la ejecución guardada. Para moverlos hace falta el explorador en marcha.",
   greedy: "Voraz",
   sampled: "Por sorteo",
   logit: "Logit",
-  "logit.sub": "la puntuación, ya penalizada",
+  "logit.sub": "tras la penalización",
   probability: "Probabilidad",
   "probability.sub": "según el modelo",
-  final: "En el sorteo",
-  "final.sub": "con tus ajustes",
+  final: "Final",
+  "final.sub": "la probabilidad, con tus ajustes",
   repetition_penalty: "Penalizar repeticiones",
   temperature: "Temperatura",
   top_k: "Top-k",
   top_p: "Top-p",
   min_p: "Min-p",
   "effect.off": "Sin efecto.",
-  "effect.penalty": "Rebaja {count} {count|token que ya está|tokens que ya están} en el texto.",
+  "effect.penalty": "Rebaja {count} {count|token ya visto|tokens ya vistos}.",
   "effect.greedy": "No se usa en modo voraz.",
   "effect.frozen": "Con 0 siempre gana el primero.",
   "effect.sharper": "Menos de 1: suben los favoritos.",
@@ -180,11 +209,13 @@ export const es = {
   "effect.same": "Con 1 no cambia nada.",
   "effect.cut": "Deja {count} {count|token|tokens} y descarta el {mass}.",
   "choice.more.ask": "¿Qué hace exactamente cada control?",
-  "choice.more.answer": "Actúan en el orden en que aparecen. La penalización divide el logit de cada token que ya está en el texto, o lo multiplica si es negativo. Todos los logits se dividen entre la temperatura, y softmax eleva e a cada uno y divide entre el total. Top-k conserva los k mejores (con 0, todos). Top-p conserva los mínimos necesarios para sumar p. Lo que queda se reescala hasta el 100 %; el contorno muestra cada probabilidad antes de los recortes. Solo importan las diferencias entre logits, por eso sus barras no empiezan en cero.",
+  "choice.more.answer":
+    "Actúan en el orden en que aparecen. La penalización divide el logit de cada token que ya está en el texto, o lo multiplica si es negativo. Todos los logits se dividen entre la temperatura, y softmax eleva e a cada uno y divide entre el total. Top-k conserva los k mejores (con 0, todos). Top-p conserva los mínimos necesarios para sumar p. Lo que queda se reescala hasta el 100 %; el contorno muestra cada probabilidad antes de los recortes. Solo importan las diferencias entre logits, por eso sus barras no empiezan en cero.",
 
   "loop.name": "Repetir",
   "loop.title": "Se añade, y vuelta a empezar",
-  "loop.lead": "El token elegido se une al texto y todo el recorrido se repite. Escribir no es más que eso. Elige otro candidato en cualquier paso y el texto tomará otro rumbo.",
+  "loop.lead":
+    "El token elegido se une al texto y todo el recorrido se repite. Escribir no es más que eso. Elige otro candidato en cualquier paso y el texto tomará otro rumbo.",
   "loop.summary": "{count} {count|generado|generados}",
   "loop.next": "Continuar con",
   "loop.instead": "En vez de terminar",
@@ -195,13 +226,16 @@ export const es = {
   "loop.prompt": "inicio",
   "loop.tree-note": "Pulsa un token para volver a él. Se conservan todas las ramas.",
   "loop.tree-empty": "Genera un token o pulsa un candidato, y el árbol empezará aquí.",
-  "stop.end token": "La generación se detuvo: salió el token de fin. Es un token como cualquier otro, y es la forma que tiene un modelo de decir que ha terminado.",
+  "stop.end token":
+    "La generación se detuvo: salió el token de fin. Es un token como cualquier otro, y es la forma que tiene un modelo de decir que ha terminado.",
   "stop.context": "La generación se detuvo: el texto llena el contexto del modelo y no quedan posiciones.",
   "stop.limit": "La generación se detuvo en el límite de esta página, {reply} tokens. El modelo no había terminado.",
-  "stop.max_tokens": "La generación se detuvo al llegar al número de tokens pedido (max_tokens). El modelo no había terminado.",
+  "stop.max_tokens":
+    "La generación se detuvo al llegar al número de tokens pedido (max_tokens). El modelo no había terminado.",
   "stop.recording": "La ejecución guardada acaba aquí. El modelo no había terminado.",
   "loop.more.ask": "¿Quién decide un token?",
-  "loop.more.answer": "El modelo, cuando sale su favorito. La penalización, cuando deja a ese favorito por debajo de otro token. El sorteo, cuando el azar escoge uno que no iba primero. O tú, al pulsarlo. Decida quien decida, el modelo no puede retirar un token: solo puede continuar a partir de él.",
+  "loop.more.answer":
+    "El modelo, cuando sale su favorito. La penalización, cuando deja a ese favorito por debajo de otro token. El sorteo, cuando el azar escoge uno que no iba primero. O tú, al pulsarlo. Decida quien decida, el modelo no puede retirar un token: solo puede continuar a partir de él.",
   "why.title": "¿Por qué no este?",
   "why.about": "¿Por qué no {token}?",
   "why.word": "Cualquier otra palabra",
@@ -227,7 +261,8 @@ export const es = {
 
   "cache.name": "Caché KV",
   "cache.title": "La caché evita repetir el trabajo",
-  "cache.lead": "Los tokens anteriores no ven a los posteriores, así que sus claves y valores nunca cambian. Si se guardan, cada paso calcula una sola posición en lugar de todas.",
+  "cache.lead":
+    "Los tokens anteriores no ven a los posteriores, así que sus claves y valores nunca cambian. Si se guardan, cada paso calcula una sola posición en lugar de todas.",
   "cache.summary": "con y sin ella",
   "cache.on": "Con la caché",
   "cache.off": "Sin ella",
@@ -245,11 +280,13 @@ export const es = {
   "cache.note": "Genera dos veces a partir de tu texto y cronometra cada paso.",
   "cache.size": "El precio es la memoria: este modelo guarda {size} kB por token.",
   "cache.more.ask": "¿Por qué el tiempo no es proporcional?",
-  "cache.more.answer": "Cada paso lee de la memoria todos los pesos del modelo, ya sea para una posición o para diez, y con un texto corto esa lectura es casi todo el coste. Pega unos párrafos como texto de entrada y verás crecer la diferencia. El primer paso es igual en ambos lados: tiene que leer todo el texto.",
+  "cache.more.answer":
+    "Cada paso lee de la memoria todos los pesos del modelo, ya sea para una posición o para diez, y con un texto corto esa lectura es casi todo el coste. Pega unos párrafos como texto de entrada y verás crecer la diferencia. El primer paso es igual en ambos lados: tiene que leer todo el texto.",
 
   "hand.name": "A mano",
   "hand.title": "Ahora hazlo a mano",
-  "hand.lead": "Otra vez las etapas 4 y 5, en tamaño de lápiz y papel: un estado oculto de cuatro números y un vocabulario de ocho palabras. Cambia el número que quieras.",
+  "hand.lead":
+    "Otra vez las etapas 4 y 5, en tamaño de lápiz y papel: un estado oculto de cuatro números y un vocabulario de ocho palabras. Cambia el número que quieras.",
   "hand.summary": "ilustrativo",
   "hand.badge": "Ilustrativo: estos números son inventados, no del modelo",
   "hand.glosses": "",
@@ -258,5 +295,6 @@ export const es = {
   "hand.argmax": "Gana el logit más alto: {text} {token}",
   "hand.drawn": "Con los ajustes de la etapa 5, el sorteo saca {draw} y da: {text} {token}",
   "hand.reset": "Restablecer los números",
-  "hand.note": "Cada probabilidad es e elevado al logit, dividido entre el total de las ocho. ¿Consigues que el perro coma pan?",
+  "hand.note":
+    "Cada probabilidad es e elevado al logit, dividido entre el total de las ocho. ¿Consigues que el perro coma pan?",
 };
