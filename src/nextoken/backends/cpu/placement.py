@@ -77,7 +77,8 @@ def _place_local(job: Job, shared: set[Buffer]) -> int:
             buffer.local_stride = round_up(
                 min(buffer.row_bytes, -(-job.columns // buffer.unit) * buffer.unit_bytes), 256
             )
-            candidates = (*(dead if call.in_place else ()), *free)
+            # Only an input with the same columns may be overwritten: a norm's divisors are still needed by later heads.
+            candidates = (*(other for other in dead if call.in_place and other.unit == buffer.unit), *free)
             if slot := next((other for other in candidates if other.local_stride == buffer.local_stride), None):
                 (dead if slot in dead else free).remove(slot)
                 buffer.offset = slot.offset
