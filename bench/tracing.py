@@ -107,7 +107,7 @@ def peers(threads: int) -> Iterator[tuple[str, object]]:
 
 
 def milliseconds(work: Callable[[], object]) -> float:
-    time.sleep(0.02)  # the last contender's threads stop spinning
+    time.sleep(0.12)  # the last contender's threads stop spinning
     return 1000 * seconds(work)
 
 
