@@ -3,14 +3,14 @@
 plan → `lowering` (kernel calls) → `jobs` (fused into tiles) → `placement` (barriers, memory) → `table` → `threads`.
 """
 
-from nextoken import diskcache
 from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress
 from nextoken.backends.cpu import isa as isas
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.kvcache import KvCache
-from nextoken.backends.cpu.store import Store, packed_bytes
+from nextoken.backends.cpu.preparation import prepare_store
+from nextoken.backends.cpu.store import packed_bytes
 from nextoken.backends.cpu.threads import Crew, default_threads
 from nextoken.plan import Plan
 from nextoken.weights import Weights
@@ -35,10 +35,5 @@ def open_cpu(
     crew = Crew(threads or default_threads(), isa)
     spare = max(free - size, 0)
     cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
-    store = Store(plan, formats, isa)
-    file = store.cache_file(weights, precision)
-    if not (file and diskcache.read_into(file, [store.memory.data])):
-        store.fill(weights, crew.threads, progress)
-        if file:
-            diskcache.write(file, [store.memory.data])
+    store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
     return CpuBackend(plan, precision, store, cache, crew, isa)

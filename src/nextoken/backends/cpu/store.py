@@ -1,19 +1,15 @@
 """A model's weights, packed for the kernels in one block of memory, in the order in which a step reads them."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 
 import numpy as np
 
-from nextoken import diskcache
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Progress
-from nextoken.backends.cpu import native
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.kernels.panels import embed
 from nextoken.backends.cpu.layouts import PANEL, ROTATION, TOKEN_FIELDS, Dense, Format, Quantised, round_up
@@ -102,14 +98,6 @@ class Store:
         places = tokens.ctypes.data, matrix.address, matrix.panels.shape[1], matrix.balance.ctypes.data
         run_once(embed(matrix.form, "id"), self._isa, len(rows), matrix.width, out, *places)
         return np.ascontiguousarray(out[:, : matrix.width])
-
-    def cache_file(self, weights: Weights, label: str) -> Path | None:
-        """Dense weights are not cached: packing them is as quick as reading a copy."""
-        forms = [(name, matrix.form) for name, matrix in self.matrices.items()]
-        if weights.fingerprint is None or all(isinstance(form, Dense) for _, form in forms):
-            return None
-        key = weights.fingerprint, forms, list(self._shapes.items()), native.source_digest()
-        return diskcache.path("weights", re.sub(r"\W+", "-", label), *key)
 
     def fill(
         self,
