@@ -10,7 +10,7 @@ import random
 
 
 def fresh_ids(count: int) -> list[int]:
-    """A prompt that no prefix cache has seen, of ordinary tokens in any vocabulary."""
+    """A prompt that no prefix cache has seen, of ordinary tokens in any real vocabulary."""
     return random.choices(range(256, 30_000), k=count)
 
 

@@ -15,7 +15,11 @@ class Nextoken:
     def __init__(self, **options: object) -> None:
         self.model = nextoken.load(**options)
         self.model.warm()
-        self.model.generate(warm_up_ids(), max_tokens=12)
+        self.model.generate(self._known(warm_up_ids()), max_tokens=12)
+
+    def _known(self, ids: list[int]) -> list[int]:
+        """Folded into the vocabulary, which may be as small as the toy's."""
+        return [token % self.model.tokenizer.size for token in ids]
 
     def ready(self) -> None:
         pass
@@ -43,17 +47,18 @@ class Nextoken:
 
     def idle(self, wait: float) -> float:
         """The share of one core that the process uses while it waits, straight after a reply."""
-        self.model.generate(fresh_ids(8), max_tokens=8)
+        self.model.generate(self._known(fresh_ids(8)), max_tokens=8)
         before = time.process_time()
         time.sleep(wait)
         return (time.process_time() - before) / wait
 
     def memory(self, prompt_tokens: int, score: bool) -> dict[str, int]:
         """The process's peak resident bytes so far, loading included, and what the model says it holds."""
+        prompt = self._known(fresh_ids(min(prompt_tokens, self.model.context - (not score))))
         if score:
-            self.model.score(fresh_ids(prompt_tokens))
+            self.model.score(prompt)
         else:
-            self.model.generate(fresh_ids(prompt_tokens), max_tokens=32)
+            self.model.generate(prompt, max_tokens=32, ignore_end=True)
         # getrusage would report the parent's peak if that is higher: the figure survives fork and exec.
         peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
         return self.info() | {"peak": int(peak) * 1024}
