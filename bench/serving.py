@@ -24,6 +24,9 @@ from bench.stats import figure, interleave, markdown_table, turns
 from bench.subject import Subject, UnavailableError, read_tasks
 
 SLOT = 2048  # tokens of context for each client
+STREAM_TOKENS = 128
+LLAMA_ARGUMENTS = "-fa on -lm none --cache-ram 0"
+LLAMA_CACHES = {"split": "--no-kv-unified", "unified": "--kv-unified"}  # with many slots, the faster one counts
 WARM_UP = "Count from one to thirty."
 
 
@@ -81,7 +84,8 @@ class Bench:
     def throughput(self) -> list[list[str]]:
         """Each client sends its next prompt as soon as it has a reply. Prefill is in the time."""
         options, made, total = self._options, {}, {}
-        for name, server in self._servers(options.clients).items():
+        peers = {f"llama-server, {name}": self._llama(options.clients, name) for name in options.caches}
+        for name, server in ({"nextoken": self._ours()} | peers).items():
             with server.awake(), ThreadPoolExecutor(options.clients) as clients:
                 started = time.perf_counter()
                 prompts = self._prompts[: options.requests]
@@ -96,7 +100,7 @@ class Bench:
         ]
 
     def first_token(self) -> list[list[str]]:
-        servers = self._servers(1)
+        servers = {"nextoken": self._ours(), "llama-server": self._llama(1, "split")}
         waits: dict[str, list[float]] = {name: [] for name in servers}
         for name in turns(list(servers), self._options.first_requests):
             with servers[name].awake():
@@ -122,25 +126,25 @@ class Bench:
 
         def over_http() -> float:
             with server.awake():
-                return rate(lambda prompt: server.chat(prompt, options.tokens).new_tokens)
+                return rate(lambda prompt: server.chat(prompt, STREAM_TOKENS).new_tokens)
 
         def in_python(prompt: str) -> int:
-            pieces = model.stream_chat(prompt, max_tokens=options.tokens, repetition_penalty=1)
+            pieces = model.stream_chat(prompt, max_tokens=STREAM_TOKENS, repetition_penalty=1)
             return sum(piece.token is not None for piece in pieces)
 
         rates = interleave({"HTTP": over_http, "Python": lambda: rate(in_python)}, options.rounds)
         ratio = rates["HTTP"].median / rates["Python"].median
         return [["1 stream: tokens/s", str(rates["HTTP"]), f"{rates['Python']} (Python API)", f"{ratio:.3f}"]]
 
-    def _servers(self, slots: int) -> dict[str, Server]:
+    def _llama(self, slots: int, cache: str) -> Server:
         options = self._options
         if options.llama is None:
             raise UnavailableError("this part needs --llama")
         kind = PEER_FORMAT[options.precision]
         command = [options.llama / "llama-server", "-m", self._subject.gguf(kind), "-t", options.threads]
-        command += ["-np", slots, "-c", slots * SLOT, *options.llama_arguments.split()]
+        command += ["-np", slots, "-c", slots * SLOT, LLAMA_CACHES[cache], *options.llama_arguments.split()]
         environment = tomllib.loads(Path(__file__).with_name("peers.toml").read_text())["environment"]
-        return {"nextoken": self._ours(), "llama-server": self._start(command, environment)}
+        return self._start(command, environment)
 
     def _ours(self) -> Server:
         options = self._options
@@ -154,7 +158,8 @@ class Bench:
 
 
 def _row(measure: str, values: dict[str, float]) -> list[str]:
-    ours, other = values.values()
+    ours, *others = values.values()
+    other = max(others)  # only rates have several
     return [measure, figure(ours), figure(other), f"{ours / other:.2f}"]
 
 
@@ -170,11 +175,12 @@ def main() -> None:
     add("--precision", choices=PEER_FORMAT, default="q8", help="llama-server runs the matching GGUF type")
     add("--threads", type=positive, default=os.cpu_count(), help="for each server")
     add("--llama", type=programs, metavar="BIN", help="llama.cpp's bin folder")
-    add("--llama-arguments", default="-fa on -lm none --cache-ram 0", help="besides the model, threads and slots")
+    add("--llama-arguments", default=LLAMA_ARGUMENTS, help="besides the model, threads and slots")
     add("--gguf", type=existing, nargs="+", default=[], metavar="FOLDER", help="where the GGUF files are")
     add("--clients", type=positive, default=16, help="throughput: at once, and llama-server's slots")
-    add("--requests", type=positive, default=48, help="throughput: prompts")
-    add("--tokens", type=positive, default=128, help="the longest reply")
+    add("--requests", type=positive, default=32, help="throughput: prompts")
+    add("--tokens", type=positive, default=64, help="throughput: the longest reply")
+    add("--caches", nargs="+", choices=LLAMA_CACHES, default=list(LLAMA_CACHES), help="throughput: llama-server's")
     add("--first-requests", type=positive, default=18, help="first_token: prompts")
     add("--rounds", type=positive, default=5, help="stream: turns for each way")
     options = parser.parse_args()
