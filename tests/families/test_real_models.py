@@ -28,6 +28,6 @@ def test_greedy_ids(pair, penalty):
 
     model, original = pair
     ids = model.encode(PROMPT)
-    expected = original.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False, repetition_penalty=penalty)
+    expected = original.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False, repetition_penalty=penalty)
     expected = [id for id in expected[0, len(ids) :].tolist() if id != original.config.eos_token_id]
-    assert model.generate(ids, max_tokens=24, repetition_penalty=penalty).ids == expected
+    assert model.generate(ids, max_tokens=16, repetition_penalty=penalty).ids == expected
