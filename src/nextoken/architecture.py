@@ -29,6 +29,23 @@ class Attention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False  # each head's query and key pass through the model's norm
+    gated: bool = False  # a sigmoid of the input scales what the heads return
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    length: int  # a token sees this many positions, its own included
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    heads: int
+    key_heads: int  # queries have as many
+    key_width: int
+    value_width: int
+    length: int  # of the convolution that queries, keys and values pass through
+    activation: Activation  # after that convolution
 
 
 @dataclass(frozen=True)
@@ -40,9 +57,21 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """`count` gated feed-forward layers, of which a router picks `chosen` for each token."""
+
+    count: int
+    chosen: int
+    width: int  # of each
+    activation: Activation
+    rescaled: bool  # the chosen experts' weights are made to sum to one
+    shared: FeedForward | None = None  # one more, that every token passes through
+
+
+@dataclass(frozen=True)
 class Block:
-    mixer: Attention  # moves information between positions
-    mlp: FeedForward  # works on each position alone
+    mixer: Attention | ShortConvolution | GatedDelta  # moves information between positions
+    mlp: FeedForward | Experts  # works on each position alone
 
 
 @dataclass(frozen=True)

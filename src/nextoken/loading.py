@@ -53,8 +53,9 @@ def load(
         progress=progress,
     )
     if not runner.pages:
+        least = runner.page_bytes + runner.windows.size + runner.states.size
         raise CapacityError(
-            f"The cache needs at least {runner.page_bytes:,} bytes ({memory.show(runner.page_bytes)}) for one page of "
+            f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
             f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
     engine = Engine(runner, checkpoint.plan, tokenizer, context or own, bool(speculate), cache_bytes or IDLE_BYTES)

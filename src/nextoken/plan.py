@@ -10,7 +10,7 @@ from functools import cached_property
 from math import prod
 from typing import ClassVar, Literal
 
-from nextoken.architecture import Activation, Attention, Norm
+from nextoken.architecture import Activation, Attention, Experts, Norm
 from nextoken.rotary import Rotary
 
 LOGITS = "logits"
@@ -68,6 +68,7 @@ class Linear(Op):
 
     weight: str
     bias: str | None
+    delicate: bool = False  # the weight is small and steers much, so no precision rounds it
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,63 @@ class Remember(CacheOp):
 @dataclass(frozen=True)
 class Attend(CacheOp):
     """(queries, remembered keys, remembered values): each head's weighted values."""
+
+
+@dataclass(frozen=True)
+class Recurrence(Op):
+    """An operation that carries something of a fixed size from each token to the next."""
+
+    state: str  # names what it carries
+    state_shape: tuple[int, ...]
+
+    skips_rows = False
+
+
+@dataclass(frozen=True)
+class Convolve(Recurrence):
+    """Each channel's weighted sum over the last few positions. The weight is [channels, positions], oldest first."""
+
+    weight: str
+    bias: str | None
+
+
+@dataclass(frozen=True)
+class DeltaRule(Recurrence):
+    """(q, k, v, beta, decay): S ← decay · S, then S ← S + beta · k ⊗ (v − k · S); the result is q · S."""
+
+
+@dataclass(frozen=True)
+class Decay(Op):
+    """exp(−exp(log_rate) · softplus(x + offset)): between 0 and 1."""
+
+    offset: str
+    log_rate: str
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """A router's scores to a weight for each expert: their softmax, with all but the largest few set to 0."""
+
+    experts: Experts
+
+
+@dataclass(frozen=True)
+class Largest(Op):
+    """The places, or the values, of the entries of largest magnitude, largest first. A tie goes to the earlier."""
+
+    part: Literal["places", "values"]
+
+
+@dataclass(frozen=True)
+class ExpertLinear(Op):
+    """(x, chosen experts): x · weightᵀ for each, [chosen, outputs]. They share x, or it has a row for each."""
+
+    weights: tuple[str, ...]  # one for each expert
+
+
+@dataclass(frozen=True)
+class Blend(Op):
+    """(rows, a weight for each): their weighted sum."""
 
 
 # The operations below appear only in edited plans (see `edits.py`).
@@ -191,70 +249,3 @@ class Plan:
     @cached_property
     def named(self) -> Mapping[str, Op]:
         return {op.name: op for op in self.ops}
-
-
-class Recorder:
-    """Stands in for a back end while the forward function runs once. Values are their names."""
-
-    def __init__(self) -> None:
-        self._ops: dict[str, Op] = {}
-        self._weights: dict[str, tuple[int, ...]] = {}
-
-    def plan(self) -> Plan:
-        return Plan(tuple(self._ops.values()), self._weights)
-
-    def embed(self, name: str, table: str, rows: int, width: int, by: Literal["id", "position"]) -> str:
-        return self._record(Embed(name, (), (width,), self._weight(table, rows, width), by))
-
-    def norm(self, place: str, x: str, norm: Norm) -> str:
-        """As in TransformerLens, `hook_normalized` is before the gain and the bias."""
-        shape = self._shape(x)
-        divisor = self._record(Spread(f"{place}.hook_scale", (x,), (*shape[:-1], 1), norm))
-        x = self._record(Normalise(f"{place}.hook_normalized", (x, divisor), shape, norm))
-        if not norm.gain:
-            return x
-        gain = self._weight(f"{place}.gain", shape[-1])
-        bias = self._weight(f"{place}.bias", shape[-1]) if norm.bias else None
-        return self._record(Affine(f"{place}.out", (x,), shape, gain, bias, norm.gain_offset))
-
-    def linear(self, name: str, x: str, weight: str, shape: tuple[int, ...], bias: bool = False) -> str:
-        self._weight(weight, prod(shape), prod(self._shape(x)))
-        offsets = self._weight(f"{weight}.bias", prod(shape)) if bias else None
-        return self._record(Linear(name, (x,), shape, weight, offsets))
-
-    def rotate(self, name: str, x: str, rotary: Rotary) -> str:
-        return self._record(Rotate(name, (x,), self._shape(x), rotary))
-
-    def remember(self, name: str, x: str, layer: int, attention: Attention, part: Literal["keys", "values"]) -> str:
-        return self._record(Remember(name, (x,), (0,), layer, attention, part))
-
-    def attend(self, name: str, q: str, keys: str, values: str, layer: int, attention: Attention) -> str:
-        return self._record(Attend(name, (q, keys, values), self._shape(q), layer, attention))
-
-    def activate(self, name: str, x: str, function: Activation) -> str:
-        return self._record(Activate(name, (x,), self._shape(x), function))
-
-    def add(self, name: str, a: str, b: str) -> str:
-        return self._record(Add(name, (a, b), self._shape(a)))
-
-    def multiply(self, name: str, a: str, b: str) -> str:
-        return self._record(Multiply(name, (a, b), self._shape(a)))
-
-    def scale(self, name: str, x: str, factor: float) -> str:
-        """Multiplying by one is only a naming."""
-        return self.alias(name, x) if factor == 1 else self._record(Scale(name, (x,), self._shape(x), factor))
-
-    def alias(self, name: str, x: str) -> str:
-        return self._record(Alias(name, (x,), self._shape(x)))
-
-    def _record(self, op: Op) -> str:
-        assert op.name not in self._ops, f"two values are named {op.name}"
-        self._ops[op.name] = op
-        return op.name
-
-    def _shape(self, x: str) -> tuple[int, ...]:
-        return self._ops[x].shape
-
-    def _weight(self, name: str, *shape: int) -> str:
-        self._weights[name] = shape
-        return name

@@ -3,8 +3,10 @@
 Each call names its result. Names with `hook_` in them are TransformerLens's, and can be tapped and patched.
 """
 
-from nextoken.architecture import Architecture, Attention, Block, FeedForward
-from nextoken.plan import LOGITS, Plan, Recorder
+from nextoken.architecture import Architecture, Attention, Block, Experts, FeedForward, GatedDelta, ShortConvolution
+from nextoken.mixers import gated_delta, short_convolution
+from nextoken.plan import LOGITS, Plan
+from nextoken.recorder import Recorder
 
 
 def forward(model: Architecture) -> Plan:
@@ -42,11 +44,25 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
             stream = ops.norm(f"{at}.{norm}", stream, model.norm)
         return ops.alias(f"{at}.{result}", stream)
 
+    def mix(y: str) -> str:
+        match spec.mixer:
+            case Attention():
+                return attention(ops, model, spec.mixer, layer, y)
+            case ShortConvolution():
+                return short_convolution(ops, model, spec.mixer, f"{at}.conv", y)
+            case GatedDelta():
+                return gated_delta(ops, model, spec.mixer, f"{at}.delta", y)
+
+    def think(y: str) -> str:
+        if isinstance(spec.mlp, Experts):
+            return experts(ops, model, spec.mlp, f"{at}.mlp", y)
+        return feed_forward(ops, model, spec.mlp, f"{at}.mlp", y)
+
     parallel = model.layout == "parallel"
     before = ops.alias(f"{at}.hook_resid_pre", x)
-    mixed = attention(ops, model, spec.mixer, layer, read("ln1", before))
+    mixed = mix(read("ln1", before))
     middle = write("ln1", "hook_attn_out", mixed, before, "resid_sum" if parallel else "hook_resid_mid")
-    thought = feed_forward(ops, model, spec.mlp, f"{at}.mlp", read("ln2", before if parallel else middle))
+    thought = think(read("ln2", before if parallel else middle))
     return write("ln2", "hook_mlp_out", thought, middle, "hook_resid_post")
 
 
@@ -66,6 +82,9 @@ def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x
     keys = ops.remember(f"{at}.keys", place("k", project("k", spec.kv_heads)), layer, spec, "keys")
     values = ops.remember(f"{at}.values", project("v", spec.kv_heads), layer, spec, "values")
     z = ops.attend(f"{at}.hook_z", q, keys, values, layer, spec)
+    if spec.gated:
+        gate = ops.activate(f"{at}.gate_open", project("gate", spec.heads), "sigmoid")
+        z = ops.multiply(f"{at}.hook_gated_z", z, gate)
     return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,), spec.out_bias)
 
 
@@ -81,3 +100,25 @@ def feed_forward(ops: Recorder, model: Architecture, spec: FeedForward, at: str,
         up = ops.linear(f"{at}.hook_pre", x, f"{at}.up", wide, spec.bias)
         hidden = ops.activate(f"{at}.hook_post", up, spec.activation)
     return ops.linear(f"{at}.out", hidden, f"{at}.down", (model.width,), spec.bias)
+
+
+def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) -> str:
+    """A router picks a few of many gated feed-forward layers for each token, and weighs what they return."""
+    scores = ops.linear(f"{at}.hook_router_logits", x, f"{at}.router", (spec.count,), delicate=True)
+    weights = ops.route(f"{at}.hook_expert_weights", scores, spec)
+    chosen = ops.largest(f"{at}.chosen", weights, spec.chosen, "places")
+    shares = ops.largest(f"{at}.shares", weights, spec.chosen, "values")
+
+    def project(name: str, y: str, part: str, width: int) -> str:  # [tokens, chosen, width]
+        matrices = [f"{at}.experts.{expert}.{part}" for expert in range(spec.count)]
+        return ops.expert_linear(f"{at}.{name}", y, chosen, matrices, width)
+
+    gate = ops.activate(f"{at}.gate_open", project("hook_pre", x, "gate", spec.width), spec.activation)
+    hidden = ops.multiply(f"{at}.hook_post", gate, project("hook_pre_linear", x, "up", spec.width))
+    routed = ops.blend(f"{at}.routed", project("hook_expert_out", hidden, "down", model.width), shares)
+    if not spec.shared:
+        return routed
+    share = ops.linear(f"{at}.shared_score", x, f"{at}.shared_gate", (1,), delicate=True)
+    share = ops.activate(f"{at}.hook_shared_weight", share, "sigmoid")
+    shared = ops.blend(f"{at}.shared_part", feed_forward(ops, model, spec.shared, f"{at}.shared", x), share)
+    return ops.add(f"{at}.out", routed, shared)

@@ -8,12 +8,19 @@ from typing import Any, Literal
 import numpy as np
 
 from nextoken.arrays import Floats, Ints
+from nextoken.backends.budget import Room, divide
 from nextoken.patches import PatchFunction
-from nextoken.plan import CacheOp, Plan
+from nextoken.plan import CacheOp, Plan, Remember
 
 PAGE = 64  # positions in one page of the cache
+GONE = -1  # stands for a page that a sliding window has left behind
+MOST_GUESSES = 16  # tokens that recurrent layers can take back
 
 Progress = Callable[[str, int, int], None]  # (what is being prepared, done, total)
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE)
 
 
 @dataclass(slots=True)
@@ -25,6 +32,12 @@ class Segment:
     pages: Sequence[int]  # page `i` holds positions from `i * PAGE`; earlier positions are already written
     outputs: int = 1  # logits are wanted for this many tokens, at the end
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
+    window_pages: Sequence[int] = ()  # as `pages`, for layers with a window; those that no token here sees may be GONE
+    state: int | None = None  # where recurrent layers keep theirs; at position 0 its contents do not matter
+    guesses: int = 0  # the sequence's next segment may start up to this many positions before `stop`
+
+    def pages_of(self, op: CacheOp) -> Sequence[int]:
+        return self.window_pages if op.attention.window else self.pages
 
     @property
     def stop(self) -> int:
@@ -46,8 +59,11 @@ class Output:
 class Backend(ABC):
     name: str
     precision: str
-    pages: int  # how many the cache has
+    pages: int  # how many the cache has, for the layers that keep every position
     page_bytes: int
+    window = 0  # the widest of the layers that have one
+    windows = Room()  # the pages of those layers
+    states = Room()  # each has room for every recurrent layer of one sequence
     weight_bytes: int
     chunk = 256  # tokens in a step that is long enough to be efficient and short enough to interrupt
 
@@ -59,12 +75,21 @@ class Backend(ABC):
     def copy_page(self, source: int, target: int) -> None: ...
 
     @abstractmethod
+    def copy_window_page(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def copy_state(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         """Rows of a weight as this back end applies it: at a lossy precision, after rounding."""
 
     @abstractmethod
     def recall(self, op: CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
-        """What a layer's cache holds for the segment's sequence: [positions so far, key/value heads, head width]."""
+        """What a layer's cache holds for the segment's sequence: [positions so far, key/value heads, head width].
+
+        Pages that are GONE read as zeros.
+        """
 
     def draft(self, wait: bool = False) -> "Backend | None":
         """A cheaper copy of the model that shares this cache, if one is ready. Asking starts its preparation."""
@@ -73,3 +98,14 @@ class Backend(ABC):
     def describe(self) -> dict[str, Any]:
         """Facts for `nextoken info`."""
         return {"backend": self.name, "precision": self.precision}
+
+    @property
+    def window_span(self) -> int:
+        """The window pages that a step of `chunk` tokens can see."""
+        return pages_for(self.window + self.chunk) + 1 if self.window else 1
+
+    def lay_out(self, plan: Plan, total: int, page_bytes: int, window_bytes: int, state_bytes: int) -> None:
+        """Set the cache's sizes, from its `total` bytes and those of one page, one window page and one state."""
+        self.window = max((op.attention.window or 0 for op in plan.ops if isinstance(op, Remember)), default=0)
+        self.pages, windows, states = divide(total, page_bytes, window_bytes, state_bytes, self.window_span)
+        self.page_bytes, self.windows, self.states = page_bytes, Room(windows, window_bytes), Room(states, state_bytes)

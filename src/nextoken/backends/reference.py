@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from nextoken import plan as p
 from nextoken.architecture import Activation, Norm
 from nextoken.arrays import Array, Floats
-from nextoken.backends.base import PAGE, Backend, Output, Segment
+from nextoken.backends import recurrent
+from nextoken.backends.base import GONE, PAGE, Backend, Output, Segment, pages_for
 from nextoken.patches import AffinePatch, apply_patch
 from nextoken.weights import Weights
 
@@ -50,6 +52,25 @@ def mix(op: p.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> Ar
     return np.asarray(pattern @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
 
 
+def largest(x: Array, count: int) -> Array:
+    return np.argsort(-np.abs(x), axis=-1, kind="stable")[:, :count]
+
+
+def route(op: p.Route, x: Array) -> Array:
+    probabilities, weights = softmax(x), np.zeros_like(x)
+    places = largest(probabilities, op.experts.chosen)
+    np.put_along_axis(weights, places, np.take_along_axis(probabilities, places, -1), -1)
+    return weights / weights.sum(-1, keepdims=True) if op.experts.rescaled else weights
+
+
+def expert_linear(op: p.ExpertLinear, x: Array, chosen: Array, backend: Backend) -> Array:
+    y = np.empty((len(x), *op.shape), np.float32)
+    x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*chosen.shape, x.shape[-1]))
+    for expert in np.unique(chosen):
+        y[chosen == expert] = x[chosen == expert] @ backend.weight(op.weights[int(expert)]).T
+    return y
+
+
 def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Backend) -> Floats:
     """One operation on one segment's rows. Other back ends call this for what they have no kernel for."""
     x = inputs[0] if inputs else np.empty(0, np.float32)
@@ -87,6 +108,17 @@ def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Back
             y = x
         case p.Attend():
             y = mix(op, softmax(scores(op, x, segment, backend)), segment, backend)
+        case p.Decay():
+            y = np.exp(-np.exp(backend.weight(op.log_rate)) * np.logaddexp(0, x + backend.weight(op.offset)))
+        case p.Route():
+            y = route(op, x)
+        case p.Largest():
+            places = largest(x, op.width)
+            y = places if op.part == "places" else np.take_along_axis(x, places, -1)
+        case p.ExpertLinear():
+            y = expert_linear(op, x, inputs[1], backend)
+        case p.Blend():
+            y = (x.reshape(*inputs[1].shape, op.width) * inputs[1][..., None]).sum(1)
         case p.Scores():
             y = scores(op, x, segment, backend)
         case p.Softmax():
@@ -111,17 +143,26 @@ def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Back
     return y.astype(np.float32, copy=False)
 
 
+Pages = dict[int, dict[tuple[int, str], Floats]]  # page → (layer, part) → [PAGE, heads, head width]
+
+
 class ReferenceBackend(Backend):
     name = "reference"
     precision = "exact"
 
     def __init__(self, plan: p.Plan, weights: Weights, cache_bytes: int) -> None:
         self._weights = {name: tensor.floats() for name, tensor in weights.tensors.items()}
-        self._cache: dict[int, dict[tuple[int, str], Floats]] = {}  # page → (layer, part) → [PAGE, heads, head width]
         self.weight_bytes = sum(array.nbytes for array in self._weights.values())
-        cached = (op.attention for op in plan.ops if isinstance(op, p.Remember))
-        self.page_bytes = 4 * PAGE * sum(spec.kv_heads * spec.head_width for spec in cached)
-        self.pages = cache_bytes // self.page_bytes
+        self._pages: Pages = {}
+        self._window_pages: Pages = {}
+        self._states: dict[int, dict[str, dict[int, Floats]]] = {}  # slot → name → position → the state before it
+        cached = [op.attention for op in plan.ops if isinstance(op, p.Remember)]
+        page_bytes, window_bytes = (
+            4 * PAGE * sum(spec.kv_heads * spec.head_width for spec in cached if bool(spec.window) == slides)
+            for slides in (False, True)
+        )
+        state_bytes = sum(4 * max(math.prod(op.state_shape), 1) for op in plan.ops if isinstance(op, p.Recurrence))
+        self.lay_out(plan, cache_bytes, page_bytes, window_bytes, state_bytes)
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         with np.errstate(all="ignore"):  # a NaN is reported where the token is chosen
@@ -134,6 +175,8 @@ class ReferenceBackend(Backend):
             inputs = [values[name] for name in op.inputs]
             if isinstance(op, p.Remember):
                 values[op.name] = self._remember(op, inputs[0], segment)
+            elif isinstance(op, p.Recurrence):
+                values[op.name] = self._recur(op, inputs, segment)
             else:
                 values[op.name] = evaluate(op, inputs, segment, self)
             for name in op.inputs:
@@ -143,18 +186,43 @@ class ReferenceBackend(Backend):
 
     def _remember(self, op: p.Remember, rows: Floats, segment: Segment) -> Floats:
         for position, row in enumerate(rows, segment.start):
-            page = self._cache.setdefault(segment.pages[position // PAGE], {})
+            page = self._cache(op).setdefault(segment.pages_of(op)[position // PAGE], {})
             if (op.layer, op.part) not in page:
                 page[op.layer, op.part] = np.zeros((PAGE, *row.shape), np.float32)
             page[op.layer, op.part][position % PAGE] = row
         return rows[:, :0]
 
+    def _recur(self, op: p.Recurrence, inputs: list[Floats], segment: Segment) -> Floats:
+        """The states that the next segment may start from are kept."""
+        assert segment.state is not None
+        slot = self._states.setdefault(segment.state, {})
+        history = slot[op.state] if segment.start else {0: recurrent.blank(op)}
+        state, earliest = history[segment.start], segment.stop - segment.guesses
+        slot[op.state] = {position: kept for position, kept in history.items() if earliest <= position <= segment.start}
+        y = np.empty((len(segment.ids), *op.shape), np.float32)
+        for row, position in enumerate(range(segment.start + 1, segment.stop + 1)):
+            state, y[row] = recurrent.advance(op, state, [x[row] for x in inputs], self)
+            if position >= earliest:
+                slot[op.state][position] = state
+        return y
+
+    def _cache(self, op: p.CacheOp) -> Pages:
+        return self._window_pages if op.attention.window else self._pages
+
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
-        pages = segment.pages[: math.ceil(segment.stop / PAGE)]
-        return np.concatenate([self._cache[page][op.layer, part] for page in pages])[: segment.stop]
+        blank = np.zeros((PAGE, op.attention.kv_heads, op.attention.head_width), np.float32)
+        pages = segment.pages_of(op)[: pages_for(segment.stop)]
+        rows = [blank if page == GONE else self._cache(op)[page][op.layer, part] for page in pages]
+        return np.concatenate(rows)[: segment.stop]
 
     def copy_page(self, source: int, target: int) -> None:
-        self._cache[target] = {key: rows.copy() for key, rows in self._cache[source].items()}
+        self._pages[target] = deepcopy(self._pages.get(source, {}))
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        self._window_pages[target] = deepcopy(self._window_pages[source])
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states[target] = deepcopy(self._states[source])
 
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         return self._weights[name][start:stop]

@@ -7,6 +7,7 @@ import safetensors
 
 from nextoken import families
 from nextoken.checkpoint.binding import bind
+from nextoken.checkpoint.experts import unstacked
 from nextoken.checkpoint.files import LARGEST_JSON, File, read_config
 from nextoken.checkpoint.opened import Checkpoint
 from nextoken.checkpoint.stored import FLOATS, Entry
@@ -78,11 +79,11 @@ def _entries(file: File) -> list[Entry]:
             pass
     except (ValueError, LookupError, TypeError, RecursionError, OSError, safetensors.SafetensorError) as error:
         raise file.damaged(f"its header cannot be read ({error})") from error
-    entries = []
+    entries: list[Entry] = []
     for name, item in header.items():
         first, last = item["data_offsets"]
         encoding = FLOATS.get(item["dtype"], item["dtype"])
-        entries.append(Entry(file, name, start + first, last - first, tuple(item["shape"]), encoding))
+        entries.extend(unstacked(Entry(file, name, start + first, last - first, tuple(item["shape"]), encoding)))
     return entries
 
 

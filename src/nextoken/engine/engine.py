@@ -4,9 +4,10 @@ import threading
 from collections.abc import Generator
 from time import perf_counter
 
-from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.base import Backend, Output
 from nextoken.edits import Editor, Edits
-from nextoken.engine.pages import PagePool, PageTable, pages_for
+from nextoken.engine.hybrid import HybridPool
+from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.scheduler import Scheduler, cache_too_small
 from nextoken.engine.sequence import Piece, Request, Sequence
 from nextoken.engine.speculation import Speculator
@@ -24,7 +25,7 @@ class Engine:
         """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
         self.backend, self.tokenizer, self.context = backend, tokenizer, context
         self.editor = Editor(plan)
-        self._keep = idle_bytes // backend.page_bytes
+        self._idle_bytes = idle_bytes
         logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
         self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate else None
@@ -37,10 +38,10 @@ class Engine:
 
     def submit(self, request: Request) -> Sequence:
         """Queue a request. It makes progress whenever any thread calls `step`."""
-        if pages_for(len(request.prompt)) > self.scheduler.pool.size:
-            raise cache_too_small(len(request.prompt), self.scheduler.pool)
         edits = self.editor.edits(request.taps, request.patches)
         sequence = Sequence(request, edits, self.tokenizer, self.context)
+        if len(request.prompt) > (capacity := self.scheduler.pool.capacity(sequence.observed)):
+            raise cache_too_small(len(request.prompt), capacity)
         self.scheduler.waiting.append(sequence)
         return sequence
 
@@ -118,7 +119,7 @@ class Engine:
             start, patches = sequence.computed, sequence.request.patches
             ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
             outputs = max(start + len(ids) - sequence.logits_from, 0)
-            segments.append(Segment(ids, start, sequence.table.pages, outputs, patches))
+            segments.append(sequence.table.segment(ids, start, outputs, patches, guesses=len(ids) - count))
             if patches:
                 patched = patched.union(patches)
         began = perf_counter()
@@ -173,4 +174,6 @@ class Engine:
             sequence.table, sequence.computed = PageTable(), 0
 
     def _empty_pool(self) -> PagePool:
-        return PagePool(self.backend.pages, self._keep, self.backend.copy_page)
+        if self.backend.window or self.backend.states.size:
+            return HybridPool(self.backend, self._idle_bytes)
+        return PagePool(self.backend, self._idle_bytes // self.backend.page_bytes)

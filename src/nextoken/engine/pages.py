@@ -1,142 +1,134 @@
 """Who holds which page of the cache, and which pages can be reused because they hold the same prefix. No tensors."""
 
-from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from nextoken.backends.base import PAGE
-
-
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE)
-
-
-@dataclass(eq=False)
-class Prefix:
-    """A finished page. The path from the root spells the tokens that it was computed after."""
-
-    page: int
-    tokens: tuple[int, ...]
-    parent: "Prefix | None"
-    children: list["Prefix"] = field(default_factory=list)  # sorted by tokens
-    holders: int = 0
-
-    def place(self, tokens: tuple[int, ...]) -> int:
-        return bisect_left(self.children, tokens, key=lambda child: child.tokens)
-
-    def closest(self, tokens: tuple[int, ...]) -> tuple["Prefix", int]:
-        """The child that starts most like `tokens`, and how many they share. In sorted order it is a neighbour."""
-        at = self.place(tokens)
-        neighbours = ((child, _shared(child.tokens, tokens)) for child in self.children[max(at - 1, 0) : at + 1])
-        return max(neighbours, key=lambda pair: pair[1], default=(self, 0))
+from nextoken.backends.base import PAGE, Backend, Segment, pages_for
+from nextoken.backends.budget import UNLIMITED
+from nextoken.engine.prefixes import Prefix, Shelf
+from nextoken.patches import PatchFunction
 
 
 @dataclass
 class PageTable:
     """A sequence's pages, in order. The first `len(shared)` are finished and read-only; the rest are its own."""
 
+    public: bool = False  # other sequences may reuse what it computes
+    whole: bool = False  # it takes all the memory that it may need at the start, and lets none go before the end
     pages: list[int] = field(default_factory=list)
     shared: list[Prefix] = field(default_factory=list)
+    # For models with sliding windows or recurrent layers: see `hybrid.py`.
+    window_pages: list[int] = field(default_factory=list)
+    state: int | None = None
+    landmarks: Sequence[int] = ()
+
+    def segment(
+        self, ids: Sequence[int], start: int, outputs: int, patches: Mapping[str, PatchFunction], guesses: int = 0
+    ) -> Segment:
+        return Segment(ids, start, self.pages, outputs, patches, self.window_pages, self.state, guesses)
+
+
+class Match(NamedTuple):
+    """The first `length` tokens are in the pages of `path`. The last of them may hold more."""
+
+    path: list[Prefix]
+    length: int
+
+    @property
+    def ends_page(self) -> bool:
+        return self.length == (len(self.path) - 1) * PAGE + len(self.path[-1].tokens)
 
 
 class PagePool:
-    def __init__(self, size: int, keep: int, copy_page: Callable[[int, int], None]) -> None:
+    def __init__(self, backend: Backend, keep: int) -> None:
         """Once more than `keep` pages hold prefixes that nobody is using, they are reused before new memory is."""
-        self.size, self._keep, self._copy_page = size, keep, copy_page
-        self.touched = 0  # pages that have ever been used, and so take memory
-        self._free: list[int] = []
-        self._root = Prefix(-1, (), None)
-        self._idle: OrderedDict[Prefix, None] = OrderedDict()  # oldest first, children before their parents
+        # A table holds the whole path to its last page and drops it from the end, so children fall idle first.
+        self.pages = Shelf(backend.pages, keep, backend.copy_page, self._forget)
+        self.shelves = [self.pages]
+        self._root = Prefix((), None)
 
     @property
-    def available(self) -> int:
-        return self.size - self.touched + len(self._free) + len(self._idle)
+    def size(self) -> int:
+        return sum(shelf.size for shelf in self.shelves if shelf.size != UNLIMITED)
 
     @property
     def held(self) -> int:
-        """Pages that running sequences hold."""
-        return self.size - self.available
+        """Pieces of memory that running sequences hold."""
+        return sum(shelf.held for shelf in self.shelves)
 
-    def reuse(self, table: PageTable, tokens: Sequence[int]) -> int:
-        """Start an empty table on the longest cached prefix of `tokens`; returns its length."""
-        node, found = self._root, 0
-        while True:
-            child, count = node.closest(tuple(tokens[found : found + PAGE]))
-            if count < PAGE:
-                break
-            self._hold(child)
-            table.shared.append(child)
-            table.pages.append(child.page)
-            node, found = child, found + PAGE
-        if count and count == len(child.tokens) and not child.holders:  # the end of the last turn: carry on in it
-            table.pages.append(self._forget(child))
-            return found + count
-        if count:
-            self._hold(child)
-            if self.grow(table, found + count):
-                self._copy_page(child.page, table.pages[-1])
-                found += count
-            self._drop(child)
-        return found
+    def capacity(self, whole: bool) -> int:
+        """The positions that one sequence can reach, alone."""
+        return self.pages.size * PAGE
+
+    def open(self, table: PageTable, reusable: Sequence[int], positions: int, spare: int = 0) -> int | None:
+        """Start an empty table, bound for `positions`, on the longest cached prefix of `reusable`: returns its length.
+
+        If that would not leave `spare` pages, it changes nothing and returns None.
+        """
+        match = self._longest(reusable)
+        if not self._fits(match, positions, spare):
+            return None
+        self._resume(table, match, positions)
+        return match.length
+
+    def stride(self, table: PageTable, computed: int, count: int) -> int:
+        """How many of `count` tokens the next step should run."""
+        return count
 
     def grow(self, table: PageTable, positions: int) -> bool:
         """Make room for `positions`, or change nothing."""
         needed = pages_for(positions) - len(table.pages)
         if needed > 0:
-            if needed > self.available:
+            if needed > self.pages.available:
                 return False
-            table.pages.extend([self._take() for _ in range(needed)])
+            table.pages.extend([self.pages.take() for _ in range(needed)])
         return True
 
-    def publish(self, table: PageTable, tokens: Sequence[int], computed: int, partial: bool = False) -> None:
-        """Offer the table's full pages to other sequences; with `partial`, also the last one, which ends its use."""
-        for index in range(len(table.shared), pages_for(computed) if partial else computed // PAGE):
-            parent = table.shared[-1] if table.shared else self._root
-            content = tuple(tokens[index * PAGE : min((index + 1) * PAGE, computed)])
-            node, count = parent.closest(content)
-            if count == len(content):  # the same tokens give the same bits, so one copy serves
-                self._free.append(table.pages[index])
-                table.pages[index] = node.page
-            else:
-                node = Prefix(table.pages[index], content, parent)
-                parent.children.insert(parent.place(content), node)
-            self._hold(node)
-            table.shared.append(node)
+    def advance(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
+        """After a step: offer the pages that it filled to other sequences."""
+        while table.public and len(table.shared) < computed // PAGE:
+            self._publish(table, tokens, computed)
 
-    def release(self, table: PageTable) -> None:
-        self._free.extend(reversed(table.pages[len(table.shared) :]))
+    def close(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
+        """Empty the table. What it holds of the first `computed` tokens stays to be reused."""
+        while table.public and len(table.shared) < pages_for(computed):
+            self._publish(table, tokens, computed)
+        self._release(table, computed)
+
+    def _longest(self, tokens: Sequence[int]) -> Match:
+        path, node, length = [], self._root, 0
+        while length % PAGE == 0:
+            node, count = node.closest(tuple(tokens[length : length + PAGE]))
+            if not count:
+                break
+            path.append(node)
+            length += count
+        return Match(path, length)
+
+    def _fits(self, match: Match, positions: int, spare: int) -> bool:
+        in_use = sum(node not in self.pages.idle for node in match.path[: match.length // PAGE])
+        return pages_for(positions) - in_use + spare <= self.pages.available
+
+    def _resume(self, table: PageTable, match: Match, positions: int) -> None:
+        table.shared = match.path[: match.length // PAGE]
+        table.pages = [self.pages.hold(node) for node in table.shared]
+        if match.length % PAGE:  # at the end of the last turn, carry on in its page
+            table.pages.append(self.pages.own(match.path[-1], move=match.ends_page))
+        PagePool.grow(self, table, positions)
+
+    def _publish(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
+        index = len(table.shared)
+        parent = table.shared[-1] if table.shared else self._root
+        content = tuple(tokens[index * PAGE : min((index + 1) * PAGE, computed)])
+        table.shared.append(parent.find(content) or parent.add(content))
+        table.pages[index] = self.pages.file(table.shared[-1], table.pages[index])
+
+    def _release(self, table: PageTable, computed: int) -> None:
+        self.pages.free.extend(reversed(table.pages[len(table.shared) :]))
         for node in reversed(table.shared):
-            self._drop(node)
-        table.pages.clear()
-        table.shared.clear()
+            self.pages.drop(node)
+        table.pages, table.shared = [], []
 
-    def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
-        if self.touched < self.size and len(self._idle) <= self._keep:
-            self.touched += 1
-            return self.touched - 1
-        return self._forget(next(iter(self._idle)))
-
-    def _hold(self, node: Prefix) -> None:
-        node.holders += 1
-        self._idle.pop(node, None)
-
-    def _drop(self, node: Prefix) -> None:
-        node.holders -= 1
-        if not node.holders:
-            self._idle[node] = None
-
-    def _forget(self, node: Prefix) -> int:
-        assert node.parent
-        assert not node.children
-        del self._idle[node]
-        del node.parent.children[node.parent.place(node.tokens)]
-        return node.page
-
-
-def _shared(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    if a == b:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    def _forget(self, node: Prefix) -> None:
+        node.remove()

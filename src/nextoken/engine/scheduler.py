@@ -2,8 +2,7 @@
 
 from collections import deque
 
-from nextoken.backends.base import PAGE
-from nextoken.engine.pages import PagePool, pages_for
+from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.sequence import Sequence
 from nextoken.errors import CapacityError
 
@@ -32,9 +31,11 @@ class Scheduler:
             if count > 1 and not sequence.edits.called:  # a Python patch sees its prompt whole
                 unreported = max(sequence.logits_from - sequence.computed, 0)
                 count = min(count, max(budget, 0), unreported + self.logit_rows)
+                count = self.pool.stride(sequence.table, sequence.computed, count)
             if sequence.computed < sequence.taps_from:
                 count = min(count, sequence.taps_from - sequence.computed)
             if not self._make_room(sequence, sequence.computed + count):
+                budget = 0  # admit nobody, least of all the sequence that has just left
                 continue
             if count:
                 batch.append((sequence, count))
@@ -46,8 +47,8 @@ class Scheduler:
         """After a step: share the pages that it filled, and free them all if it is done."""
         if sequence.done:
             self._evict(sequence)
-        elif sequence.computed // PAGE > len(sequence.table.shared) and _shares(sequence):
-            self.pool.publish(sequence.table, sequence.tokens, sequence.computed)
+        else:
+            self.pool.advance(sequence.table, sequence.tokens, sequence.computed)
 
     def sweep(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.done]:
@@ -64,15 +65,16 @@ class Scheduler:
             return False
         sequence = self.waiting[0]
         # An observed sequence cannot be run twice, so it takes every page that it may need now.
-        positions = min(sequence.limit, self.pool.size * PAGE) if sequence.observed else len(sequence.tokens)
-        if _shares(sequence):
-            sequence.computed = self.pool.reuse(sequence.table, sequence.tokens[: sequence.skippable])
+        positions = sequence.limit if sequence.observed else len(sequence.tokens)
+        positions = min(positions, self.pool.capacity(sequence.observed))
+        public = sequence.request.cache and not sequence.request.patches
+        table = PageTable(public, whole=sequence.observed)
+        reusable = sequence.tokens[: sequence.skippable] if public else []
         # A page to spare for each running sequence, so that admitting does not lead straight to preempting.
-        wanted = pages_for(positions) - len(sequence.table.pages) + len(self.running)
-        if self.running and wanted > self.pool.available:
-            self._unload(sequence)
+        reused = self.pool.open(table, reusable, positions, spare=len(self.running))
+        if reused is None:
             return False
-        self.pool.grow(sequence.table, positions)
+        sequence.table, sequence.computed = table, reused
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self.running.append(self.waiting.popleft())
@@ -81,8 +83,8 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, positions: int) -> bool:
         """False if the sequence itself had to leave the running list."""
         while not self.pool.grow(sequence.table, positions):
-            if pages_for(positions) > self.pool.size:
-                sequence.error = cache_too_small(positions, self.pool)
+            if positions > (capacity := self.pool.capacity(sequence.observed)):
+                sequence.error = cache_too_small(positions, capacity)
                 self._evict(sequence)
                 return False
             victim = next(other for other in reversed(self.running) if other is sequence or not other.observed)
@@ -94,21 +96,12 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._unload(sequence)
-
-    def _unload(self, sequence: Sequence) -> None:
-        if _shares(sequence) and sequence.error is None:
-            self.pool.publish(sequence.table, sequence.tokens, sequence.computed, partial=True)
-        self.pool.release(sequence.table)
+        self.pool.close(sequence.table, sequence.tokens, 0 if sequence.error else sequence.computed)
         sequence.computed = 0
 
 
-def _shares(sequence: Sequence) -> bool:
-    return sequence.request.cache and not sequence.request.patches
-
-
-def cache_too_small(positions: int, pool: PagePool) -> CapacityError:
+def cache_too_small(positions: int, capacity: int) -> CapacityError:
     return CapacityError(
-        f"The sequence needs {positions:,} positions and the cache holds {pool.size * PAGE:,}. "
+        f"The sequence needs {positions:,} positions and the cache holds {capacity:,}. "
         "Raise cache_bytes, or use a shorter prompt or reply."
     )

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import Backend, Segment
+from nextoken.backends.base import MOST_GUESSES, Backend, Segment
 from nextoken.engine.estimates import MAX_TOKENS, Costs, Odds
 from nextoken.engine.lookup import LENGTHS, Lookup
 from nextoken.engine.pages import PagePool
@@ -40,7 +40,7 @@ class Speculator:
 
     def propose(self, batch: list[tuple[Sequence, int]], pool: PagePool) -> dict[Sequence, list[int]]:
         self._open = []
-        room = MAX_TOKENS // len(batch) - 1
+        room = min(MAX_TOKENS // len(batch) - 1, MOST_GUESSES)
         if room < 1 or any(count > 1 for _, count in batch):
             return {}
         drafts = {}
@@ -110,7 +110,9 @@ class Speculator:
             began = perf_counter()
             hints = self._look_up(sequence, [guess.token for guess in guesses], min(most - len(guesses) - 1, 3))
             ids = [last, *(hint.token for hint in hints[: self._best(hints, 3)[0]])]
-            segment = Segment(ids, sequence.computed + len(guesses), sequence.table.pages, len(ids))
+            segment = sequence.table.segment(
+                ids, sequence.computed + len(guesses), len(ids), {}, len(guesses) + len(ids)
+            )
             for logits, hint in zip(draft.step(self._plan, [segment])[0].logits, [*ids[1:], None], strict=True):
                 try:
                     guesses.append(self._read_draft(sampler, logits))

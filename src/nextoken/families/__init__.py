@@ -1,7 +1,7 @@
 """One short file for each kind of model: its settings as an `Architecture`, and the names of its tensors."""
 
 from nextoken.architecture import Architecture
-from nextoken.families import gemma3, gpt2, granite, llama, mistral, neox, phi3, qwen, smollm3
+from nextoken.families import gemma3, gpt2, granite, lfm2, llama, mistral, neox, phi3, qwen, qwen3_5, qwen_moe, smollm3
 from nextoken.families.config import Config
 from nextoken.families.family import Family
 
@@ -12,12 +12,15 @@ FAMILIES = {
         gemma3.GEMMA3_TEXT,
         gpt2.GPT2,
         granite.GRANITE,
+        lfm2.LFM2,
         llama.LLAMA,
         mistral.MISTRAL,
         neox.NEOX,
         phi3.PHI3,
         qwen.QWEN2,
         qwen.QWEN3,
+        qwen_moe.QWEN3_MOE,
+        *qwen3_5.FAMILIES,
         smollm3.SMOLLM3,
     )
 }

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import PAGE, Segment
+from nextoken.backends.base import PAGE
 from nextoken.checkpoint import Checkpoint
 from nextoken.edits import Edits
 from nextoken.engine import Engine, Request
@@ -85,10 +85,10 @@ def apply_lens(checkpoint: Checkpoint, engine: Engine, run: Request | Trace, pos
 
 def _head(engine: Engine, last: str, stream: Floats) -> Floats:
     """Through the back end, so that the arithmetic is the output's own at any precision."""
-    count, table = len(stream), PageTable()
+    count, table = len(stream), PageTable(whole=True)
     with borrowed(engine) as (pool, tables):
         tables.append(table)
-        if not pool.grow(table, count):
+        if pool.open(table, (), count) is None:
             raise cache_is_full()
-        segment = Segment([0] * count, 0, table.pages, count, {last: Rows(np.arange(count), stream, replace=True)})
+        segment = table.segment([0] * count, 0, count, {last: Rows(np.arange(count), stream, replace=True)})
         return engine.backend.step(engine.editor.prepare(Edits(entry=last)), [segment])[0].logits.copy()

@@ -17,7 +17,7 @@ def borrowed(engine: Engine) -> Iterator[tuple[PagePool, list[PageTable]]]:
             yield pool, tables
         finally:
             for table in tables:
-                pool.release(table)
+                pool.close(table, (), 0)
 
 
 def cache_is_full() -> CapacityError:

@@ -131,13 +131,13 @@ def _step(engine: Engine, request: Request, entry: str, runs: deque[_Run]) -> li
     columns: list[int] = []
     with borrowed(engine) as (pool, tables):
         while runs and len(segments) < _RUNS and sum(len(segment.ids) for segment in segments) < engine.backend.chunk:
-            tables.append(table := PageTable())
-            start = pool.reuse(table, ids[: runs[0].first])  # less than asked for only means more to compute
-            if not pool.grow(table, len(ids)):
+            tables.append(table := PageTable(whole=True))
+            start = pool.open(table, ids[: runs[0].first], len(ids))  # less than asked for only means more to compute
+            if start is None:
                 break
             run = runs.popleft()
             patches = {name: fitted(engine, request, name, patch) for name, patch in run.patches.items()}
-            segments.append(Segment(ids[start:], start, table.pages, 1, patches))
+            segments.append(table.segment(ids[start:], start, 1, patches))
             columns.append(run.column)
         if not segments:
             raise cache_is_full()

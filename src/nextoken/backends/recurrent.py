@@ -1,0 +1,27 @@
+"""The specification of the operations that carry a state from one token to the next."""
+
+import numpy as np
+
+from nextoken import plan as p
+from nextoken.arrays import Array, Floats
+from nextoken.backends.base import Backend
+
+
+def blank(op: p.Recurrence) -> Floats:
+    """The state before the first token."""
+    return np.zeros(op.state_shape, np.float32)
+
+
+def advance(op: p.Recurrence, state: Floats, inputs: list[Floats], backend: Backend) -> tuple[Floats, Array]:
+    """One token's inputs and the state before it → the state after it and its output."""
+    if isinstance(op, p.Convolve):
+        recent = np.vstack([state, inputs[0].ravel()])  # [length, channels], oldest first
+        blended = (recent * backend.weight(op.weight).T).sum(0) + (backend.weight(op.bias) if op.bias else 0.0)
+        return recent[1:], blended.reshape(op.shape)
+
+    q, k, v, beta, decay = inputs
+    q, k = (x.repeat(len(v) // len(x), axis=0) for x in (q, k))  # neighbouring heads share a query and a key
+    state = state * decay[:, None, None]  # [heads, key width, value width]
+    correction = (v - np.einsum("hk,hkv->hv", k, state)) * beta[:, None]
+    state = state + k[:, :, None] * correction[:, None, :]
+    return state, np.einsum("hk,hkv->hv", q, state)

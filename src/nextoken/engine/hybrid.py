@@ -1,0 +1,157 @@
+"""The page pool of a model that forgets: one with sliding windows, recurrent layers, or both. No tensors.
+
+Windowed layers have pages of their own, which go back to the pool once the window has passed them. Recurrent layers
+have one state for each sequence. So a sequence cannot resume from every prefix that has pages: the window before that
+point and the state at it must have been kept too. They are kept where a sequence ends, and at a few landmarks.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from nextoken.backends.base import GONE, PAGE, Backend, pages_for
+from nextoken.engine.pages import Match, PagePool, PageTable
+from nextoken.engine.prefixes import Prefix, Shelf
+
+# Landmarks before a prompt's end, as (tokens back at least, multiple of). A chat template may write the start of the
+# reply differently in the next turn; a second question about one document parts from the first a little earlier.
+_BEFORE_THE_END = ((16, PAGE), (128, 4 * PAGE))
+_LEAST_KEPT_STATES = 8
+
+
+class HybridPool(PagePool):
+    def __init__(self, backend: Backend, idle_bytes: int) -> None:
+        windows, states = backend.windows, backend.states
+        idle_bytes //= bool(backend.page_bytes) + bool(windows.size) + bool(states.size)
+        super().__init__(backend, idle_bytes // (backend.page_bytes or windows.size or states.size))
+        self._window, self._span = backend.window, min(backend.window_span, windows.count)
+        self.windows = Shelf(windows.count, idle_bytes // (windows.size or 1), backend.copy_window_page)
+        self.states = Shelf(states.count, max(idle_bytes // (states.size or 1), _LEAST_KEPT_STATES), backend.copy_state)
+        self.shelves += [self.windows, self.states]
+
+    def capacity(self, whole: bool) -> int:
+        if self._window and (whole or self.windows.size <= pages_for(self._window - 1)):
+            return min(self.pages.size, self.windows.size) * PAGE
+        return super().capacity(whole)
+
+    def open(self, table: PageTable, reusable: Sequence[int], positions: int, spare: int = 0) -> int | None:
+        if self.states.size and not self.states.available:
+            return None
+        seen = self._longest(reusable)
+        match = next(filter(self._resumable, self._shorter(seen)), Match([], 0))
+        if not self._fits(match, positions, spare):
+            return None
+        if self._window:
+            wanted = pages_for(positions) if table.whole else min(pages_for(positions), self._span)
+            if wanted + spare > self.windows.available:
+                return None
+            self._resume_window(table, match)
+        if self.states.size:
+            table.state = self.states.own(match.path[-1], match.length % PAGE > 0) if match.path else self.states.take()
+        self._resume(table, match, positions)
+        if table.whole:
+            self.grow(table, positions)
+        elif table.public:  # where this prompt parts from an earlier one, the next may part too
+            marks = [seen.length // PAGE * PAGE, *((positions - back) // step * step for back, step in _BEFORE_THE_END)]
+            table.landmarks = [mark for mark in marks if mark > match.length]
+        return match.length
+
+    def stride(self, table: PageTable, computed: int, count: int) -> int:
+        stops = [mark for mark in table.landmarks if mark > computed] if self.states.size else []
+        if self._window and not table.whole:
+            stops.append(max((self._first_seen(computed) + self.windows.size) * PAGE, computed + 1))
+        return min([count, *(stop - computed for stop in stops)])
+
+    def grow(self, table: PageTable, positions: int) -> bool:
+        needed = pages_for(positions) - len(table.window_pages) if self._window else 0
+        if needed > self.windows.available or not super().grow(table, positions):
+            return False
+        table.window_pages.extend([self.windows.take() for _ in range(needed)])
+        return True
+
+    def advance(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
+        super().advance(table, tokens, computed)
+        if table.state is not None and computed in table.landmarks and self.states.available:
+            snapshot = self.states.take()
+            self.states.copy(table.state, snapshot)
+            self._leave_state(table.shared[-1], snapshot)
+        if self._window and not table.whole:
+            if computed:
+                self._let_go(table, self._first_seen(computed))
+            else:  # with no cache, every step starts again
+                self._let_go(table, len(table.window_pages))
+                table.window_pages = []
+
+    def _first_seen(self, position: int) -> int:
+        """The index of the earliest page in the window of the token at `position`."""
+        return max(position + 1 - self._window, 0) // PAGE
+
+    def _shorter(self, seen: Match) -> Iterator[Match]:
+        """The match, and the places before its end where something may have been kept, longest first."""
+        if not seen.path:
+            return
+        yield seen
+        *before, last = seen.path
+        assert last.parent
+        for count in reversed(range(1, seen.length - len(before) * PAGE + 1)):
+            if ending := last.parent.find(last.tokens[:count]):
+                yield Match([*before, ending], len(before) * PAGE + count)
+        for pages in reversed(range(1, len(before) + 1)):
+            if before[pages - 1] in (self.states if self.states.size else self.windows).filed:
+                yield Match(before[:pages], pages * PAGE)
+
+    def _resumable(self, match: Match) -> bool:
+        if self.states.size and not (match.ends_page and match.path[-1] in self.states.filed):
+            return False
+        window = match.path[self._first_seen(match.length) :] if self._window else []
+        return all(node in self.windows.filed for node in window)
+
+    def _resume_window(self, table: PageTable, match: Match) -> None:
+        first, full = self._first_seen(match.length), match.length // PAGE
+        table.window_pages = [GONE] * first + [self.windows.hold(node) for node in match.path[first:full]]
+        if match.length % PAGE:
+            table.window_pages.append(self.windows.own(match.path[-1], move=match.ends_page))
+
+    def _publish(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
+        super()._publish(table, tokens, computed)
+        index = len(table.shared) - 1
+        if self._window and any(self._first_seen(mark) <= index < mark // PAGE for mark in table.landmarks):
+            self._file_window_page(table, index)
+
+    def _release(self, table: PageTable, computed: int) -> None:
+        if self._window:
+            for index in range(len(table.shared)):
+                if table.window_pages[index] != GONE and not self._is_filed(table, index):
+                    self._file_window_page(table, index)
+            self._let_go(table, len(table.window_pages))
+        if table.state is not None and table.public and computed:
+            self._leave_state(table.shared[-1], table.state)
+        elif table.state is not None:
+            self.states.free.append(table.state)
+        table.window_pages, table.state, table.landmarks = [], None, ()
+        super()._release(table, computed)
+
+    def _leave_state(self, node: Prefix, state: int) -> None:
+        self.states.file(node, state)
+        self.states.drop(node)
+
+    def _file_window_page(self, table: PageTable, index: int) -> None:
+        table.window_pages[index] = self.windows.file(table.shared[index], table.window_pages[index])
+
+    def _is_filed(self, table: PageTable, index: int) -> bool:
+        return index < len(table.shared) and self.windows.filed.get(table.shared[index]) == table.window_pages[index]
+
+    def _let_go(self, table: PageTable, stop: int) -> None:
+        """Give back the window pages before index `stop`."""
+        for index in reversed(range(stop)):
+            if table.window_pages[index] == GONE:
+                break
+            if self._is_filed(table, index):
+                self.windows.drop(table.shared[index])
+            else:
+                self.windows.free.append(table.window_pages[index])
+            table.window_pages[index] = GONE
+
+    def _forget(self, node: Prefix) -> None:
+        super()._forget(node)
+        for shelf in (self.windows, self.states):
+            if node in shelf.filed:
+                shelf.free.append(shelf.withdraw(node))

@@ -1,0 +1,112 @@
+"""The tree of token sequences that the cache has seen, and the shelves of memory that hold them. No tensors."""
+
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Prefix:
+    """The tokens of one page. The path from the root spells those before them. Only a full page has children."""
+
+    tokens: Tokens
+    parent: "Prefix | None"
+    children: list["Prefix"] = field(default_factory=list)  # sorted by tokens
+
+    def closest(self, tokens: Tokens) -> tuple["Prefix", int]:
+        """The child that starts most like `tokens`, and how many they share. In sorted order it is a neighbour."""
+        at = self._place(tokens)
+        neighbours = ((child, _shared(child.tokens, tokens)) for child in self.children[max(at - 1, 0) : at + 1])
+        return max(neighbours, key=lambda pair: pair[1], default=(self, 0))
+
+    def find(self, tokens: Tokens) -> "Prefix | None":
+        at = self._place(tokens)
+        return next((child for child in self.children[at : at + 1] if child.tokens == tokens), None)
+
+    def add(self, tokens: Tokens) -> "Prefix":
+        child = Prefix(tokens, self)
+        self.children.insert(self._place(tokens), child)
+        return child
+
+    def remove(self) -> None:
+        assert self.parent
+        assert not self.children
+        del self.parent.children[self.parent._place(self.tokens)]
+
+    def _place(self, tokens: Tokens) -> int:
+        return bisect_left(self.children, tokens, key=lambda child: child.tokens)
+
+
+class Shelf:
+    """Numbered pieces of memory of one size. A piece is free, one sequence's own, or filed under a prefix.
+
+    A filed piece is read-only. When nobody holds it, it is idle: still there to be reused, but first to be taken back.
+    """
+
+    def __init__(
+        self, size: int, keep: int, copy: Callable[[int, int], None], forget: Callable[[Prefix], None] | None = None
+    ) -> None:
+        """Once more than `keep` pieces are idle, they are taken before new memory is. `forget` hears of it."""
+        self.size, self._keep, self.copy, self._forget = size, keep, copy, forget
+        self.touched = 0  # pieces that have ever been used, and so take memory
+        self.free: list[int] = []
+        self.filed: dict[Prefix, int] = {}
+        self.idle: OrderedDict[Prefix, None] = OrderedDict()  # oldest first
+        self._holders: Counter[Prefix] = Counter()
+
+    @property
+    def available(self) -> int:
+        return self.size - self.touched + len(self.free) + len(self.idle)
+
+    @property
+    def held(self) -> int:
+        return self.size - self.available
+
+    def take(self) -> int:
+        if self.free:
+            return self.free.pop()
+        if self.touched < self.size and len(self.idle) <= self._keep:
+            self.touched += 1
+            return self.touched - 1
+        return self.withdraw(next(iter(self.idle)))
+
+    def file(self, node: Prefix, piece: int) -> int:
+        """Swap an own piece for a hold on the filed one. The same tokens give the same bits, so one copy serves."""
+        if self.filed.setdefault(node, piece) != piece:
+            self.free.append(piece)
+        return self.hold(node)
+
+    def hold(self, node: Prefix) -> int:
+        self._holders[node] += 1
+        self.idle.pop(node, None)
+        return self.filed[node]
+
+    def drop(self, node: Prefix) -> None:
+        self._holders[node] -= 1
+        if not self._holders[node]:
+            del self._holders[node]
+            self.idle[node] = None
+
+    def own(self, node: Prefix, move: bool) -> int:
+        """A piece to write in that starts as the filed one: a copy, or an idle original if `move` or room says so."""
+        if node in self.idle and (move or self.available == 1):
+            return self.withdraw(node)
+        source, target = self.hold(node), self.take()
+        self.copy(source, target)
+        self.drop(node)
+        return target
+
+    def withdraw(self, node: Prefix) -> int:
+        del self.idle[node]
+        if self._forget:
+            self._forget(node)
+        return self.filed.pop(node)
+
+
+def _shared(a: Tokens, b: Tokens) -> int:
+    if a == b:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
