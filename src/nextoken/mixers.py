@@ -27,16 +27,15 @@ def gated_delta(ops: Recorder, model: Architecture, spec: GatedDelta, at: str, x
     strength = ops.linear(f"{at}.strength", x, f"{at}.beta", (spec.heads,), delicate=True)
     pace = ops.linear(f"{at}.pace", x, f"{at}.dt", (spec.heads,), delicate=True)
 
-    def blend(part: str, name: str) -> str:
-        blended = ops.convolve(f"{at}.{part}_blended", raw[part], f"{at}.{part}_filter", spec.length)
-        return ops.activate(f"{at}.{name}", blended, spec.activation)
+    q, k, v = (ops.convolve(f"{at}.{part}_blended", raw[part], f"{at}.{part}_filter", spec.length) for part in "qkv")
 
-    def direction(part: str, length: float) -> str:  # a root mean square of 1 is a length of √width
-        norm = Norm(centre=False, epsilon=1e-6 / spec.key_width, gain=False)
-        unit = ops.norm(f"{at}.{part}_norm", blend(part, f"{part}_bent"), norm)
-        return ops.scale(f"{at}.hook_{part}", unit, length * spec.key_width**-0.5)
+    def direction(part: str, y: str, length: float) -> str:  # a root mean square of 1 is a length of √width
+        y = ops.activate(f"{at}.{part}_bent", y, spec.activation)
+        y = ops.norm(f"{at}.{part}_norm", y, Norm(centre=False, epsilon=1e-6 / spec.key_width, gain=False))
+        return ops.scale(f"{at}.hook_{part}", y, length * spec.key_width**-0.5)
 
-    q, k, v = direction("q", spec.key_width**-0.5), direction("k", 1), blend("v", "hook_v")
+    q, k = direction("q", q, spec.key_width**-0.5), direction("k", k, 1)
+    v = ops.activate(f"{at}.hook_v", v, spec.activation)
     beta = ops.activate(f"{at}.hook_beta", strength, "sigmoid")
     decay = ops.decay(f"{at}.hook_decay", pace, f"{at}.dt_offset", f"{at}.log_rate")
     z = ops.delta_rule(f"{at}.hook_z", q, k, v, beta, decay, at, spec)

@@ -5,8 +5,7 @@ from math import prod
 from typing import Any
 
 from nextoken.architecture import Architecture, Attention, Block, Experts, GatedDelta
-from nextoken.backends.base import PAGE
-from nextoken.backends.budget import Room
+from nextoken.backends.base import PAGE, Room
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine
 from nextoken.plan import ExpertLinear, Linear

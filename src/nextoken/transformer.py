@@ -113,8 +113,8 @@ def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) 
         matrices = [f"{at}.experts.{expert}.{part}" for expert in range(spec.count)]
         return ops.expert_linear(f"{at}.{name}", y, chosen, matrices, width)
 
-    gate = ops.activate(f"{at}.gate_open", project("hook_pre", x, "gate", spec.width), spec.activation)
-    hidden = ops.multiply(f"{at}.hook_post", gate, project("hook_pre_linear", x, "up", spec.width))
+    gate, up = project("hook_pre", x, "gate", spec.width), project("hook_pre_linear", x, "up", spec.width)
+    hidden = ops.multiply(f"{at}.hook_post", ops.activate(f"{at}.gate_open", gate, spec.activation), up)
     routed = ops.blend(f"{at}.routed", project("hook_expert_out", hidden, "down", model.width), shares)
     if not spec.shared:
         return routed

@@ -9,7 +9,7 @@ from support.tiny import assert_close, assert_matches_transformers, edit_json, i
 
 import nextoken
 
-BACKENDS = pytest.mark.parametrize("backend", ["reference"])
+BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu"])
 KINDS = [
     "experts",
     "some experts",

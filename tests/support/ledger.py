@@ -6,8 +6,8 @@ A wrong, stale or overwritten page or state fails an assertion at once, or else 
 import numpy as np
 
 from nextoken.architecture import Architecture, Attention, Block, FeedForward, Norm
-from nextoken.backends.base import GONE, MOST_GUESSES, PAGE, Backend, Output
-from nextoken.backends.budget import UNLIMITED, Room
+from nextoken.backends.base import GONE, MOST_GUESSES, PAGE, Backend, Output, Room
+from nextoken.backends.budget import UNLIMITED
 from nextoken.engine import Engine, Request
 from nextoken.sampling import Sampling
 from nextoken.text import Tokenizer

@@ -8,9 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from nextoken.arrays import Floats, Ints
-from nextoken.backends.budget import Room, divide
 from nextoken.patches import PatchFunction
-from nextoken.plan import CacheOp, Plan, Remember
+from nextoken.plan import CacheOp, Plan
 
 PAGE = 64  # positions in one page of the cache
 GONE = -1  # stands for a page that a sliding window has left behind
@@ -21,6 +20,14 @@ Progress = Callable[[str, int, int], None]  # (what is being prepared, done, tot
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
+
+
+@dataclass(frozen=True)
+class Room:
+    """`count` pieces of memory, of `size` bytes each."""
+
+    count: int = 0
+    size: int = 0
 
 
 @dataclass(slots=True)
@@ -98,14 +105,3 @@ class Backend(ABC):
     def describe(self) -> dict[str, Any]:
         """Facts for `nextoken info`."""
         return {"backend": self.name, "precision": self.precision}
-
-    @property
-    def window_span(self) -> int:
-        """The window pages that a step of `chunk` tokens can see."""
-        return pages_for(self.window + self.chunk) + 1 if self.window else 1
-
-    def lay_out(self, plan: Plan, total: int, page_bytes: int, window_bytes: int, state_bytes: int) -> None:
-        """Set the cache's sizes, from its `total` bytes and those of one page, one window page and one state."""
-        self.window = max((op.attention.window or 0 for op in plan.ops if isinstance(op, Remember)), default=0)
-        self.pages, windows, states = divide(total, page_bytes, window_bytes, state_bytes, self.window_span)
-        self.page_bytes, self.windows, self.states = page_bytes, Room(windows, window_bytes), Room(states, state_bytes)

@@ -12,6 +12,7 @@ from nextoken.architecture import Activation, Norm
 from nextoken.arrays import Array, Floats
 from nextoken.backends import recurrent
 from nextoken.backends.base import GONE, PAGE, Backend, Output, Segment, pages_for
+from nextoken.backends.budget import divide, widest_window
 from nextoken.patches import AffinePatch, apply_patch
 from nextoken.weights import Weights
 
@@ -162,7 +163,9 @@ class ReferenceBackend(Backend):
             for slides in (False, True)
         )
         state_bytes = sum(4 * max(math.prod(op.state_shape), 1) for op in plan.ops if isinstance(op, p.Recurrence))
-        self.lay_out(plan, cache_bytes, page_bytes, window_bytes, state_bytes)
+        self.window = widest_window(plan)
+        pages, self.windows, self.states = divide(cache_bytes, (page_bytes, window_bytes, state_bytes), self.window)
+        self.pages, self.page_bytes = pages.count, pages.size
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         with np.errstate(all="ignore"):  # a NaN is reported where the token is chosen

@@ -8,6 +8,7 @@ point and the state at it must have been kept too. They are kept where a sequenc
 from collections.abc import Iterator, Sequence
 
 from nextoken.backends.base import GONE, PAGE, Backend, pages_for
+from nextoken.backends.budget import window_span
 from nextoken.engine.pages import Match, PagePool, PageTable
 from nextoken.engine.prefixes import Prefix, Shelf
 
@@ -22,7 +23,7 @@ class HybridPool(PagePool):
         windows, states = backend.windows, backend.states
         idle_bytes //= bool(backend.page_bytes) + bool(windows.size) + bool(states.size)
         super().__init__(backend, idle_bytes // (backend.page_bytes or windows.size or states.size))
-        self._window, self._span = backend.window, min(backend.window_span, windows.count)
+        self._window, self._span = backend.window, min(window_span(backend.window), windows.count)
         self.windows = Shelf(windows.count, idle_bytes // (windows.size or 1), backend.copy_window_page)
         self.states = Shelf(states.count, max(idle_bytes // (states.size or 1), _LEAST_KEPT_STATES), backend.copy_state)
         self.shelves += [self.windows, self.states]

@@ -8,7 +8,7 @@ from nextoken.architecture import Activation, Architecture, Attention, Block, Fe
 from nextoken.families import rope
 from nextoken.families.config import MOST_LAYERS, WIDEST_HEAD, Config
 
-LONGEST_FILTER = 64  # positions that a convolution may see
+LONGEST_FILTER = 16  # positions that a convolution may see
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "silu": "silu",

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from nextoken.architecture import Architecture, Block, Experts, FeedForward, GatedDelta
 from nextoken.families import parts, qwen_moe
-from nextoken.families.config import WIDEST_HEAD, Config
+from nextoken.families.config import Config
 from nextoken.families.family import Family, Stored, TensorTable
+
+WIDEST_STATE = 512
 
 TENSORS: TensorTable = {
     **qwen_moe.TENSORS,
@@ -40,8 +42,8 @@ def _decoder(config: Config, mlp: FeedForward | Experts) -> Architecture:
     delta = GatedDelta(
         heads=config.count("linear_num_value_heads", 32),
         key_heads=config.count("linear_num_key_heads", 16),
-        key_width=config.count("linear_key_head_dim", 128, most=WIDEST_HEAD),
-        value_width=config.count("linear_value_head_dim", 128, most=WIDEST_HEAD),
+        key_width=config.count("linear_key_head_dim", 128, most=WIDEST_STATE),
+        value_width=config.count("linear_value_head_dim", 128, most=WIDEST_STATE),
         length=config.count("linear_conv_kernel_dim", 4, most=parts.LONGEST_FILTER),
         activation=config.choice("hidden_act", parts.ACTIVATIONS, "silu"),
     )

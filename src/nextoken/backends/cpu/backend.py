@@ -7,14 +7,14 @@ from typing import Any, Literal
 from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.batch import Batch
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Fixed
-from nextoken.backends.cpu.kernels import attention
+from nextoken.backends.cpu.kernels import attention, experts
 from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.layouts import round_up
 from nextoken.backends.cpu.lowering import Lowering
-from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.program import Arena, Program
 from nextoken.backends.cpu.store import Store
 from nextoken.backends.cpu.threads import Crew
@@ -29,6 +29,8 @@ class CpuBackend(Backend):
     def __init__(self, plan: p.Plan, precision: str, store: Store, cache: KvCache, crew: Crew, isa: Isa) -> None:
         self.precision, self.store, self.cache, self.crew, self.isa = precision, store, cache, crew, isa
         self.pages, self.page_bytes, self.weight_bytes = cache.pages, cache.page_bytes, store.memory.nbytes
+        self.window, self.windows, self.states = cache.window, cache.windows, cache.states
+        self._experts = [(store.matrices[op.weights[0]], op) for op in plan.ops if isinstance(op, p.ExpertLinear)]
         self._products = [store.matrices[op.weight] for op in plan.ops if isinstance(op, p.Linear)]
         tokens = STEP_WEIGHTS // sum(matrix.rows * matrix.width for matrix in self._products)
         self.chunk = min(max(round_up(tokens, 96), 96), 512)
@@ -37,13 +39,15 @@ class CpuBackend(Backend):
         attends = [
             (cache.head(op), op.attention.heads // op.attention.kv_heads) for op in plan.ops if isinstance(op, p.Attend)
         ]
-        self._span = min(attention.span_tokens(group) for _, group in attends)
-        self._workspace = reserve(crew.threads * max(attention.workspace_bytes(*shape) for shape in attends))
+        self._span = min((attention.span_tokens(group) for _, group in attends), default=self.chunk)
+        workspaces = [attention.workspace_bytes(*shape) for shape in attends]
+        workspaces += [experts.workspace_bytes(matrix.form, matrix.width) for matrix, _ in self._experts]
+        self._workspace = reserve(crew.threads * max(workspaces, default=0))
         self._arena = Arena()
         self._programs: dict[p.Plan, Program] = {}
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
-        batch = Batch(segments, self._span, self._vocabulary, self.cache.context, self.pages)
+        batch = Batch(segments, self._span, self._vocabulary, self.cache)
         self.cache.reach(batch.reach)
         program = self._programs[plan] = self._programs.pop(plan, None) or self._compile(plan)
         return program.run(self, segments, batch)
@@ -55,7 +59,13 @@ class CpuBackend(Backend):
         return Program(Lowering(plan, self.store, self.cache, workspace), self.isa, self.crew, self._arena)
 
     def copy_page(self, source: int, target: int) -> None:
-        self.cache.copy_page(source, target)
+        self.cache.page_memory[target] = self.cache.page_memory[source]
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        self.cache.window_memory[target] = self.cache.window_memory[source]
+
+    def copy_state(self, source: int, target: int) -> None:
+        self.cache.state_memory[target] = self.cache.state_memory[source]
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         return self.cache.recall(op, part, segment)
@@ -71,6 +81,7 @@ class CpuBackend(Backend):
             "threads": self.crew.threads,
             "weight_formats": ", ".join(f"{name} ({count})" for name, count in formats.most_common()),
             "cache_format": "int16" if self.cache.integers else "float32",
-            "step_bytes": sum(matrix.panels.nbytes for matrix in self._products),
+            "step_bytes": sum(matrix.panels.nbytes for matrix in self._products)
+            + sum(matrix.panels.nbytes * op.shape[0] for matrix, op in self._experts),
             "draft_bytes": 0,
         }

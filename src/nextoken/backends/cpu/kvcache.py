@@ -6,25 +6,39 @@ import numpy as np
 
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
-from nextoken.backends.base import PAGE, Segment
-from nextoken.backends.cpu.layouts import HeadCache, round_up
+from nextoken.backends.base import GONE, PAGE, Segment
+from nextoken.backends.budget import divide, widest_window
 from nextoken.backends.cpu.allocation import reserve
+from nextoken.backends.cpu.kernels.recurrent import state_bytes
+from nextoken.backends.cpu.layouts import HeadCache, round_up
 from nextoken.rotary import Rotary
 
 
 class KvCache:
-    """A page holds every layer's keys and values for `PAGE` positions: [layer][head][keys, values]."""
+    """A page holds every layer's keys and values for `PAGE` positions: [layer][head][keys, values].
+
+    Layers with a window have pages of their own, and recurrent layers share a state for each sequence.
+    """
 
     def __init__(self, plan: p.Plan, integers: bool, context: int, size: int) -> None:
         self.integers, self.context = integers, context
         self._layers: dict[int, int] = {}
-        self.page_bytes = 0
+        self._recurrences: dict[str, int] = {}
+        sizes = [0, 0, 0]  # of a page, a window page and a state
         for op in plan.ops:
             if isinstance(op, p.Attend):
-                self._layers[op.layer] = self.page_bytes
-                self.page_bytes += 2 * op.attention.kv_heads * self.head(op).block_bytes
-        self.pages = size // self.page_bytes
-        self._memory = reserve(self.pages * self.page_bytes).reshape(self.pages, self.page_bytes)
+                kind = int(bool(op.attention.window))
+                self._layers[op.layer] = sizes[kind]
+                sizes[kind] += 2 * op.attention.kv_heads * self.head(op).block_bytes
+            elif isinstance(op, p.Recurrence):
+                self._recurrences[op.state] = sizes[2]
+                sizes[2] += state_bytes(op)
+        self.window = widest_window(plan)
+        pages, self.windows, self.states = rooms = divide(size, sizes, self.window)
+        self.pages, self.page_bytes = pages.count, pages.size
+        self.page_memory, self.window_memory, self.state_memory = (
+            reserve(room.count * room.size).reshape(room.count, room.size) for room in rooms
+        )
 
         rotaries = {op.rotary for op in plan.ops if isinstance(op, p.Rotate)}
         self._angles: dict[Rotary, Array] = {
@@ -36,8 +50,14 @@ class KvCache:
     def head(self, op: p.CacheOp) -> HeadCache:
         return HeadCache(op.attention.head_width, self.integers)
 
+    def memory_of(self, op: p.CacheOp) -> Array:
+        return self.window_memory if op.attention.window else self.page_memory
+
     def layer_address(self, op: p.CacheOp) -> int:
-        return self._memory.ctypes.data + self._layers[op.layer]
+        return self.memory_of(op).ctypes.data + self._layers[op.layer]
+
+    def state_address(self, op: p.Recurrence) -> int:
+        return self.state_memory.ctypes.data + self._recurrences[op.state]
 
     def angles(self, rotary: Rotary) -> int:
         return self._angles[rotary].ctypes.data
@@ -50,13 +70,12 @@ class KvCache:
                 table[start:stop, 0], table[start:stop, 1] = rotary.angles(np.arange(start, stop))
             self._turned = stop
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._memory[target] = self._memory[source]
-
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         head, heads, start = self.head(op), op.attention.kv_heads, self._layers[op.layer]
-        layer = self._memory[:, start : start + 2 * heads * head.block_bytes].reshape(self.pages, heads, 2, -1)
-        blocks = layer[list(segment.pages[: round_up(segment.stop, PAGE) // PAGE]), :, int(part == "values")]
+        memory, pages = self.memory_of(op), np.array(segment.pages_of(op)[: round_up(segment.stop, PAGE) // PAGE])
+        layer = memory[:, start : start + 2 * heads * head.block_bytes].reshape(len(memory), heads, 2, -1)
+        blocks = layer[pages, :, int(part == "values")]
+        blocks[pages == GONE] = 0
         units = blocks[..., head.scale_bytes :].view(np.int16 if head.integers else np.float32)
         if part == "keys":  # to [page, position, head, …width]
             rows = units.reshape(len(blocks), heads, -1, PAGE, head.per_unit).transpose(0, 3, 1, 2, 4)

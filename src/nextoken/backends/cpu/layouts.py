@@ -157,3 +157,4 @@ class HeadCache:
 # Each step describes its tokens and its attention work in tables of 64-bit words.
 TOKEN_FIELDS = ("id", "position", "pages", "first_partial", "partials")
 SPAN_FIELDS = ("token", "tokens", "first_segment", "stop_segment", "partial")
+SEQUENCE_FIELDS = ("token", "start", "stop", "certain", "state")  # tokens from position `certain` on are guesses

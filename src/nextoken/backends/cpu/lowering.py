@@ -7,7 +7,8 @@ from nextoken import plan as p
 from nextoken.backends.cpu.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
 from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise
 from nextoken.backends.cpu.kvcache import KvCache
-from nextoken.backends.cpu.layouts import PANEL, ROTATION, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
+from nextoken.backends.cpu.layers import LAYER_OPS, Layers
+from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
 from nextoken.backends.cpu.native import Kernel
 from nextoken.backends.cpu.store import Store
 
@@ -23,6 +24,8 @@ class Tables:
     picked: Buffer
     spans: Buffer
     pages: Buffer
+    window_pages: Buffer  # entry for entry beside `pages`
+    sequences: Buffer
 
 
 class Lowering:
@@ -36,8 +39,11 @@ class Lowering:
             Buffer(Domain.PICKED, 8, kept=True),
             Buffer(Domain.SPANS, 8 * len(SPAN_FIELDS), kept=True),
             Buffer(Domain.PAGES, 8, kept=True),
+            Buffer(Domain.PAGES, 8, kept=True),
+            Buffer(Domain.SEQUENCES, 8 * len(SEQUENCE_FIELDS), kept=True),
         )
         self.tokens = Use(self.tables.tokens, "pointer")
+        self._layers = Layers(self, workspace)
         self._rounded: dict[tuple[str, Bytes], Buffer] = {}
         self._readers: dict[str, list[p.Op]] = defaultdict(list)
         for op in plan.ops:
@@ -113,6 +119,8 @@ class Lowering:
                 self.schedule.call(call, Domain.TOKENS)
             case p.Attend():
                 self._attend(op)
+            case _ if isinstance(op, LAYER_OPS):
+                self._layers.lower(op)
             case _:
                 reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
                 native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
@@ -145,7 +153,8 @@ class Lowering:
             self.schedule.call(Call(pointwise.add(), op.width, arguments, out), out.domain)
 
     def _pages(self, op: p.CacheOp) -> tuple[Argument, ...]:
-        return Use(self.tables.pages, "pointer"), self.cache.layer_address(op), self.cache.page_bytes
+        table = self.tables.window_pages if op.attention.window else self.tables.pages
+        return Use(table, "pointer"), self.cache.layer_address(op), self.cache.memory_of(op).shape[1]
 
     def _attend(self, op: p.Attend) -> None:
         spec, head = op.attention, self.cache.head(op)

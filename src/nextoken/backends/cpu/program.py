@@ -9,11 +9,11 @@ import numpy as np
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.batch import Batch
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Buffer, Domain, HostWork, Job
 from nextoken.backends.cpu.lowering import Lowering
-from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.placement import place
 from nextoken.backends.cpu.table import Table
 from nextoken.backends.cpu.threads import Crew
@@ -39,7 +39,7 @@ class Program:
         self._plan, self._buffers = lowering.plan, lowering.buffers
         self._crew, self._arena = crew, arena
         stages, tables = lowering.schedule.stages, lowering.tables
-        self._tables = tables.tokens, tables.picked, tables.spans, tables.pages
+        self._tables = tables.tokens, tables.picked, tables.spans, tables.pages, tables.window_pages, tables.sequences
         self._given = [op for op in self._plan.ops if isinstance(op, p.Given)]
         sizes = place(stages, [*self._tables, *(self._buffers[op.name] for op in self._given)])
         self._row_bytes, self._scratch = sizes.rows, reserve(sizes.scratch * crew.threads)
@@ -63,8 +63,9 @@ class Program:
     def run(self, backend: Backend, segments: Sequence[Segment], batch: Batch) -> list[Output]:
         self._bind(batch.counts)
         memory = self._arena.memory.data
-        for buffer, words in zip(self._tables, (batch.tokens, batch.picked, batch.spans, batch.pages), strict=True):
-            struct.pack_into(f"{len(words)}q", memory, self._start(buffer), *words)
+        for buffer, words in zip(self._tables, batch.tables, strict=True):
+            if words:
+                struct.pack_into(f"{len(words)}q", memory, self._start(buffer), *words)
         struct.pack_into(f"{len(Domain)}q", self._counts.data, 0, *batch.counts)
         on_host: dict[str, list[Floats]] = {}
         for op in self._given:

@@ -1,14 +1,15 @@
 """How a kernel gets its tile and its arguments. `table.py` writes what is read here."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
+from inspect import unwrap
 from typing import Concatenate, ParamSpec, cast
 
 from nextoken.backends.cpu.layouts import SPAN_FIELDS, TOKEN_FIELDS
 from nextoken.backends.cpu.native import Kernel
-from nextoken.backends.cpu.vector import F32, I64, LANES, PTR, Operand, Value, loop
+from nextoken.backends.cpu.vector import F32, I64, LANES, PTR, Operand, Value, integer, loop
 
 Settings = ParamSpec("Settings")
 
@@ -22,6 +23,9 @@ class Rows:
 
     def __getitem__(self, row: Operand) -> Value:
         return self.start.at(self.stride * row)
+
+    def across(self, offset: Operand) -> "Rows":
+        return Rows(self.start.at(offset), self.stride)
 
 
 @dataclass(frozen=True)
@@ -87,3 +91,16 @@ def kernel(body: Callable[Concatenate[Tile, Settings], None]) -> Callable[Settin
         return Kernel(emit, settings)
 
     return cast(Callable[Settings, Kernel], specialise)
+
+
+class _Part(Tile):
+    def __init__(self, buffers: Sequence[Rows], rows: Operand, columns: Operand) -> None:
+        self.rows, self.columns, self._buffers = integer(rows), integer(columns), iter(buffers)
+
+    def buffer(self) -> Rows:
+        return next(self._buffers)
+
+
+def inline(other: Kernel, buffers: Sequence[Rows], rows: Operand, columns: Operand) -> None:
+    """Trace, inside this kernel, another whose arguments are all buffers."""
+    unwrap(other.emit)(_Part(buffers, rows, columns), *other.settings)
