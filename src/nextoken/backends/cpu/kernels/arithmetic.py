@@ -60,9 +60,12 @@ def nearest(x: Value, factor: Value) -> Value:
     return fma(x, factor, ROUNDER).bits(VI)
 
 
-def exp2(x: Value, terms: int = 6) -> Value:
-    """Exactly 1 at 0, and exactly 0 from −127 down. With 6 terms it is good to 1e-7, with 4 to 1e-5."""
-    x = minimum(maximum(x, -127.0), 127.0)
+def exp2(x: Value, terms: int = 6, negative: bool = False) -> Value:
+    """Exactly 1 at 0, and exactly 0 from −127 down. With 6 terms it is good to 1e-7, with 4 to 1e-5.
+
+    A caller that knows x to be `negative` or zero saves the upper clamp.
+    """
+    x = maximum(x if negative else minimum(x, 127.0), -127.0)
     shifted = x + (ROUNDER + 127)
     rest = x - (shifted - (ROUNDER + 127))
     coefficients = _EXP2[terms]
@@ -112,12 +115,13 @@ def store_some(pointer: Value, x: Value, lanes: int) -> None:
     pointer.store(x if lanes == LANES else x.shuffle(range(lanes)))
 
 
-def lane_numbers() -> Value:
-    return const(VI, list(range(LANES)))
+def lanes_below(count: Value) -> Value:
+    """A mask of the first `count` lanes."""
+    return const(VI, list(range(LANES))) < count.to("trunc", I32).splat()
 
 
 def prefetch(pointer: Value) -> None:
-    intrinsic("llvm.prefetch.p0", VOID, pointer, const(I32, 0), const(I32, 2), const(I32, 1))
+    intrinsic("llvm.prefetch.p0", VOID, pointer, const(I32, 0), const(I32, 3), const(I32, 1))
 
 
 def pause() -> None:

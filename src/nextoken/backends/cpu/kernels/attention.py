@@ -12,7 +12,7 @@ from functools import cache
 
 from nextoken.backends.base import PAGE
 from nextoken.backends.cpu.kernels.arithmetic import (
-    LOG2_E, divide_up, dot_words, exp2, floats, fma, fold, lane_numbers, load_some, magnitude, maximum, minimum,
+    LOG2_E, divide_up, dot_words, exp2, floats, fma, fold, lanes_below, load_some, magnitude, maximum, minimum,
     nearest, pieces, prefetch, sqrt, store_some, total,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
@@ -127,7 +127,7 @@ def _merge(partial: Value, head: HeadCache, peak: Value, mass: Value, values: Ca
     """Fold one more segment into a softmax so far. Into or from an empty one, it changes no bit."""
     before = partial.load(F32).splat()
     top = maximum(before, peak)
-    old, new = exp2(before - top), exp2(peak - top)
+    old, new = (exp2(side - top, negative=True) for side in (before, peak))
     partial.store(top.lane())
     partial.at(4).store(fma(mass, new, partial.at(4).load(F32).splat() * old).lane())
     for at in range(0, 4 * head.padded, 64):
@@ -148,25 +148,28 @@ def _softmax(
     The row sees [`low`, `high`); its tile covers [`start`, `stop`). `scales` holds the keys', then the values'.
     """
     start, stop, low, high = bounds
-    first, last = (bound.to("trunc", I32).splat() for bound in (low, high))
-
-    def visible(at: Value) -> Value:
-        places = lane_numbers() + at.to("trunc", I32).splat()
-        return (places >= first) & (places < last)
-
     top = Var(floats(NOTHING))
-    with loop(start, stop, LANES) as at:
-        score = scores.at(at * 4).load(VI if head.integers else VF)
-        score = score.to("sitofp", F32) * scales.at(at * 4).load() if head.integers else score
-        score = select(visible(at), score * factor, float("-inf"))
-        scores.at(at * 4).store(score)
-        top.set(maximum(top.get(), score))
+
+    def scan(begin: Value, end: Value, masked: bool) -> None:
+        with loop(begin, end, LANES) as at:
+            score = scores.at(at * 4).load(VI if head.integers else VF)
+            score = (score.to("sitofp", F32) * scales.at(at * 4).load() if head.integers else score) * factor
+            if masked:
+                score = select(lanes_below(high - at) & (lanes_below(low - at) ^ True), score, float("-inf"))
+            scores.at(at * 4).store(score)
+            top.set(maximum(top.get(), score))
+
+    inner = minimum(divide_up(low, LANES) * LANES, stop)
+    outer = maximum(high & -LANES, inner)
+    scan(start, inner, masked=True)
+    scan(inner, outer, masked=False)
+    scan(outer, stop, masked=True)
     peak, mass, scaled_mass = fold(top.get(), maximum), Var(floats(0)), Var(floats(0))
     with loop(start, stop, LANES) as at:
-        weight = exp2(scores.at(at * 4).load() - peak, 4 if head.integers else 6)
+        weight = exp2(scores.at(at * 4).load() - peak, 4 if head.integers else 6, negative=True)
         mass.set(mass.get() + weight)
         if head.integers:
-            weight = select(visible(at), weight * scales.at((at + SEGMENT) * 4).load(), 0.0)
+            weight = weight * scales.at((at + SEGMENT) * 4).load()
             scaled_mass.set(scaled_mass.get() + weight)
         (scores if head.integers else weights).at(at * 4).store(weight)
     if not head.integers:
@@ -217,22 +220,25 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
             after = origin + row // group + 1 - base
             return maximum(after - window, 0), minimum(after, SEGMENT)
 
-        def block(at: Operand, part: int, shift: Operand = 0) -> Value:
-            return pages.block(owner, (base + at) // PAGE, kv_head + shift, part)
+        def block(at: Operand, part: int, which: Value = kv_head) -> Value:
+            return pages.block(owner, (base + at) // PAGE, which, part)
 
         start, stop = seen(top)[0] // PAGE * PAGE, seen(top + count - 1)[1]
         with when(start < stop):
             with loop(start, stop, PAGE) as at:
                 keys, more = block(at, 0), at + PAGE < stop
                 coming = select(more, block(select(more, at + PAGE, at), 0), block(start, 1))
+                for offset in range(0, head.scale_bytes, 64):
+                    prefetch(keys.at(head.block_bytes + offset))
                 with_keys(
                     count, queries.at(top * query_bytes), keys, head.padded // head.per_unit, scores.at(at * 4), coming
                 )
-                for offset in range(0, head.scale_bytes, 64):
-                    for part in (0, 1):
-                        scales.at((at + part * SEGMENT) * 4 + offset).store(
-                            keys.at(part * head.block_bytes + offset).load()
-                        )
+            if head.integers:
+                with loop(start, stop, LANES) as at:
+                    found = block(at, 0).at(at % PAGE * 4)
+                    scales.at(at * 4).store(found.load())
+                    written = lanes_below(stop - at)  # past that lies whatever the page held before
+                    scales.at((at + SEGMENT) * 4).store(select(written, found.at(head.block_bytes).load(), 0.0))
 
             with loop(0, count) as r:
                 factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
@@ -243,9 +249,11 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                 for offset in range(0, 4 * head.padded, 64):
                     sums.at(r * (4 * head.padded) + offset).store(floats(0))
 
+            wraps = (kv_head + 1 >= kv_heads) & (base + SEGMENT <= origin)  # on to the first head of the next segment
+            next_task = block(select(wraps, integer(SEGMENT), start), 0, (kv_head + 1) % kv_heads)
             with loop(start, stop, PAGE) as at:
-                more, next_head = at + PAGE < stop, select(kv_head + 1 < kv_heads, integer(1), 0)
-                coming = select(more, block(select(more, at + PAGE, at), 1), block(start, 0, next_head))
+                more = at + PAGE < stop
+                coming = select(more, block(select(more, at + PAGE, at), 1), next_task)
                 steps = divide_up(minimum(stop - at, PAGE), head.per_unit)
                 with_values(count, weights.at(at * item), block(at, 1), steps, sums, coming)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from nextoken.backends.cpu.kernels.arithmetic import (
-    divide_up, dot_bytes, floats, fma, hadamard, lane_numbers, magnitude, maximum, nearest, prefetch, total,
+    divide_up, dot_bytes, floats, fma, hadamard, lanes_below, magnitude, maximum, nearest, prefetch, total,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.panels import codes, dense_weights, terms
@@ -12,7 +12,7 @@ from nextoken.backends.cpu.vector import (
     F32, I8, I32, I64, LANES, PTR, VI, Value, Var, const, function, isa, loop, select, when,
 )  # fmt: skip
 
-AHEAD = 4096  # bytes by which prefetches lead when each weight is used once
+AHEAD = 8192  # bytes by which prefetches lead when each weight is used once
 
 Sums = list[list[Var]]  # [token][half of the panel]
 
@@ -130,7 +130,7 @@ def quantise(tile: Tile, form: Bytes, ragged: bool) -> None:
         places = [start + LANES * i for i in range(4)]
         values = [x[row].at(at * 4).load() for at in places]
         if ragged:
-            inside = (lane_numbers() < (tile.columns - at).to("trunc", I32).splat() for at in places)
+            inside = (lanes_below(tile.columns - at) for at in places)
             values = [select(mask, value, 0.0) for mask, value in zip(inside, values, strict=True)]
         if form.rotated:
             values = hadamard([value * balance.at(at * 4).load() for at, value in zip(places, values, strict=True)])
