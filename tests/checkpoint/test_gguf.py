@@ -20,10 +20,12 @@ TRAINED = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 23, "num_hidden_layers": 6}
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.2, "attention_multiplier": 0.1, "logits_scaling": 3.0}
+MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 ARCHITECTURES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "rope_parameters": LLAMA3}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **TRAINED}}),
+    "qwen3moe": ("qwen3_moe", MOE | {"head_dim": 16, "norm_topk_prob": True}),
     "gemma3": ("gemma3_text", GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "granite": ("granite", GRANITE),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),

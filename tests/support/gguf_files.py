@@ -1,6 +1,7 @@
 """GGUF files written with the gguf package, from the folders of `support.tiny`, by llama.cpp's conventions."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -20,7 +21,7 @@ def write_gguf(path, folder, architecture="llama", kind=Type.F32, metadata=(), t
     add_metadata(writer, values | tokenizer_metadata(folder / "tokenizer.json") | dict(metadata))
     for name, array in (_tensors(folder, config, architecture) | dict(tensors)).items():
         if array is not ...:
-            own = kind if array.ndim == 2 else Type.F32
+            own = kind if array.ndim > 1 else Type.F32
             writer.add_tensor(name, quantise(array, own), raw_dtype=own)
     finish(writer)
     return path
@@ -86,6 +87,9 @@ def _settings(config):
         "embedding_scale": config.get("embedding_multiplier"),
         "residual_scale": config.get("residual_multiplier"),
         "logit_scale": config.get("logits_scaling"),
+        "expert_count": config.get("num_local_experts", config.get("num_experts")),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
         "rope.freq_base": rope["rope_theta"],
         "rope.scaling.type": rope["rope_type"] if scaled else None,
         "rope.scaling.factor": rope["factor"] if scaled else None,
@@ -98,10 +102,17 @@ def _tensors(folder, config, architecture):
     names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = {}
-    for name, array in load_file(folder / "model.safetensors").items():
+    for name, array in _experts_stacked(load_file(folder / "model.safetensors")).items():
         if architecture in ("llama", "granite", "smollm3") and (count := heads.get(name.split(".")[-2])):
             array = array.reshape(count, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         if architecture == "gemma3" and name.endswith("norm.weight"):
             array = array + 1
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = array
     return tensors
+
+
+def _experts_stacked(tensors):
+    groups = {}
+    for name in sorted(tensors, key=lambda name: (len(name), name)):
+        groups.setdefault(re.sub(r"experts\.\d+", "experts", name), []).append(tensors[name])
+    return {name: np.stack(arrays) if "experts" in name else arrays[0] for name, arrays in groups.items()}

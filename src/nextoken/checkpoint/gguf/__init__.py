@@ -1,6 +1,7 @@
 """A GGUF file: settings, tokenizer and weights in one."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from nextoken.checkpoint import gguf_names
@@ -12,6 +13,7 @@ from nextoken.checkpoint.gguf.vocabulary import read_tokenizer
 from nextoken.checkpoint.opened import Checkpoint
 from nextoken.checkpoint.stored import FLOATS, Encoding, Entry
 from nextoken.families.config import Config
+from nextoken.families.qwen_moe import MOST_EXPERTS
 
 
 def open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
@@ -21,7 +23,7 @@ def open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
     if metadata.count("split.count", 1, least=0) > len(files):
         raise metadata.error("this is one part of a model. Keep its parts together, named NAME-00001-of-0000N.gguf")
     entries: dict[str, Entry] = {}
-    for entry in (entry for _, listed in headers for entry in listed):
+    for entry in (entry for _, listed in headers for stack in listed for entry in _unstacked(stack)):
         if entries.setdefault(entry.name, entry) is not entry:
             raise entry.file.damaged(f"the tensor {entry.name!r:.80} appears twice")
 
@@ -32,6 +34,17 @@ def open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
     checkpoint = Checkpoint(name, model, plan, weights, read_tokenizer(metadata))
     _report_widening(name, entries)
     return checkpoint
+
+
+def _unstacked(entry: Entry) -> list[Entry]:
+    """A layer's experts share one tensor, [experts, outputs, inputs]. Each is read as if it were stored alone."""
+    if not entry.name.endswith("_exps.weight") or len(entry.shape) != 3 or not entry.size:
+        return [entry]
+    count, stem = entry.shape[0], entry.name.removesuffix(".weight")
+    if count > MOST_EXPERTS:
+        raise entry.file.damaged(f"tensor {entry.name!r:.80} has {count:,} experts, and the limit is {MOST_EXPERTS:,}")
+    one = replace(entry, size=entry.size // count, shape=entry.shape[1:])
+    return [replace(one, name=f"{stem}.{n}.weight", offset=entry.offset + n * one.size) for n in range(count)]
 
 
 def _report_widening(name: str, entries: dict[str, Entry]) -> None:

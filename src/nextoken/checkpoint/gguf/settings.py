@@ -27,6 +27,10 @@ _TENSORS: TensorTable = {
     "blocks.*.mlp.gate": "blk.*.ffn_gate",
     "blocks.*.mlp.up": "blk.*.ffn_up",
     "blocks.*.mlp.down": "blk.*.ffn_down",
+    "blocks.*.mlp.router": "blk.*.ffn_gate_inp",
+    "blocks.*.mlp.experts.*.gate": "blk.*.ffn_gate_exps.*",
+    "blocks.*.mlp.experts.*.up": "blk.*.ffn_up_exps.*",
+    "blocks.*.mlp.experts.*.down": "blk.*.ffn_down_exps.*",
     "blocks.*.ln2_post": "blk.*.post_ffw_norm",
     "ln_final": "output_norm",
     "unembed": "output",
@@ -42,6 +46,7 @@ _ARCHITECTURES = {  # general.architecture → model_type, and the tensors
     "llama": ("llama", _PAIRED),
     "qwen2": ("qwen2", _TENSORS),
     "qwen3": ("qwen3", _TENSORS),
+    "qwen3moe": ("qwen3_moe", _TENSORS),
     "smollm3": ("smollm3", _PAIRED),
 }
 
@@ -61,6 +66,9 @@ _SETTINGS = {
     "attention.sliding_window_pattern": "sliding_window_pattern",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
@@ -87,6 +95,8 @@ def recognise(metadata: Config, entries: Mapping[str, Entry]) -> tuple[Architect
     metadata.refuse(*(prefix + key for key in own if key not in _KNOWN))
     if not metadata.flag(f"{prefix}attention.causal", True):
         raise metadata.error(f"{prefix}attention.causal is false, so this model does not predict a next token")
+    if model_type != "qwen3_moe":
+        metadata.refuse(f"{prefix}expert_count")
     for key in _SIZES:
         metadata.count(prefix + key)
     metadata.number(f"{prefix}attention.layer_norm_rms_epsilon")
@@ -100,6 +110,7 @@ def recognise(metadata: Config, entries: Mapping[str, Entry]) -> tuple[Architect
         attention_bias="blk.0.attn_output.bias" in entries,
         mlp_bias="blk.0.ffn_up.bias" in entries,
         rope_scaling=_scaling(own),
+        norm_topk_prob=True,  # the file does not say; llama.cpp always rescales Qwen3's chosen experts
     )
     config = config.over({"num_key_value_heads": own["attention.head_count"], "rope_theta": 10_000})
     config = config.over({"head_dim": own["embedding_length"] // own["attention.head_count"]})
