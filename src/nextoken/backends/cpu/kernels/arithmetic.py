@@ -115,9 +115,13 @@ def store_some(pointer: Value, x: Value, lanes: int) -> None:
     pointer.store(x if lanes == LANES else x.shuffle(range(lanes)))
 
 
+def lane_numbers() -> Value:
+    return const(VI, list(range(LANES)))
+
+
 def lanes_below(count: Value) -> Value:
     """A mask of the first `count` lanes."""
-    return const(VI, list(range(LANES))) < count.to("trunc", I32).splat()
+    return lane_numbers() < count.to("trunc", I32).splat()
 
 
 def prefetch(pointer: Value) -> None:
