@@ -17,6 +17,12 @@ DELTA = {
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 20,
 }
+WIDE = {  # more than one tile or vector of everything
+    "linear_value_head_dim": 88,
+    "num_experts": 19,
+    "moe_intermediate_size": 270,
+    "shared_expert_intermediate_size": 36,
+}
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 60}
 LFM2 = {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 12}
 WINDOWS = {"sliding_window": 70, "head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
@@ -30,7 +36,7 @@ KINDS = {
     "biased convolutions": ("lfm2", {**LFM2, "conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
     "delta": ("qwen3_5_text", DELTA),
     "delta that sees": ("qwen3_5", {"text_config": SIZES | DELTA, "vision_config": VISION}),
-    "delta and experts": ("qwen3_5_moe_text", {**DELTA, **EXPERTS, "shared_expert_intermediate_size": 36}),
+    "delta and experts": ("qwen3_5_moe_text", {**DELTA, **EXPERTS, **WIDE}),
     "some windows": ("gemma3_text", WINDOWS),
     "all windows": ("mistral", {"sliding_window": 20}),
 }

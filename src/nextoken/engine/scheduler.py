@@ -50,6 +50,11 @@ class Scheduler:
         else:
             self.pool.advance(sequence.table, sequence.tokens, sequence.computed)
 
+    def preempt(self, sequence: Sequence) -> None:
+        """Send it to the head of the queue. What it has computed stays in the cache for as long as there is room."""
+        self._evict(sequence)
+        self.waiting.appendleft(sequence)
+
     def sweep(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.done]:
             self._evict(sequence)
@@ -88,8 +93,7 @@ class Scheduler:
                 self._evict(sequence)
                 return False
             victim = next(other for other in reversed(self.running) if other is sequence or not other.observed)
-            self._evict(victim)
-            self.waiting.appendleft(victim)
+            self.preempt(victim)
             if victim is sequence:
                 return False
         return True

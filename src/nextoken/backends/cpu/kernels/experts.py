@@ -101,7 +101,7 @@ def largest(tile: Tile, count: int, wanted: int, part: str) -> None:
 
 
 class Lists:
-    """Which pairs chose each expert, in 64-bit words: how many experts are in use, which, and a linked list for each."""
+    """Which pairs chose each expert, in 64-bit words: how many are in use, which, and a linked list for each."""
 
     def __init__(self, start: Value, experts: int) -> None:
         self.used, self._experts = start, experts
@@ -161,7 +161,7 @@ def round_inputs(tile: Tile, form: Bytes, width: int, runs: int) -> None:
 
 @kernel
 def expert_matmul(tile: Tile, form: Format, width: int, outputs: int, experts: int, chosen: int, shared: bool) -> None:
-    """Gather an expert's inputs, multiply them as any others, and scatter the results. `shared`: a token has one input."""
+    """Gather an expert's inputs, multiply them, and scatter the results. If `shared`, a token has only one input."""
     out, x, workspace, lists = tile.buffer(), tile.buffer(), tile.buffer().start, Lists(tile.pointer(), experts)
     matrices, matrix_bytes = tile.pointer(), tile.integer()
     results = Rows(workspace, integer(4 * OUTPUTS))
