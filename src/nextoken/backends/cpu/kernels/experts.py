@@ -13,7 +13,7 @@ from nextoken.backends.cpu.kernels.arithmetic import (
     floats,
     fma,
     fold,
-    lane_numbers,
+    lanes_below,
     load_some,
     maximum,
     minimum,
@@ -48,7 +48,7 @@ NONE = -1
 
 def _inside(at: Value, count: int) -> Value:
     """Which lanes of the vector at byte `at` lie within `count` numbers."""
-    return lane_numbers() < (count - at // 4).to("trunc", I32).splat()
+    return lanes_below(count - at // 4)
 
 
 @contextmanager
@@ -61,7 +61,8 @@ def _ranked(x: Value, count: int, wanted: int) -> Iterator[tuple[Value, Value]]:
         best, places = Var(const(VI, NONE)), Var(const(VI, 0))
         with loop(0, 4 * count, 4 * LANES) as at:
             key = keys.at(at).load(VI)
-            places.set(select(key > best.get(), lane_numbers() + (at // 4).to("trunc", I32).splat(), places.get()))
+            here = const(VI, list(range(LANES))) + (at // 4).to("trunc", I32).splat()
+            places.set(select(key > best.get(), here, places.get()))
             best.set(maximum(best.get(), key))
         leading = select(best.get().equals(fold(best.get(), maximum)), places.get(), count)
         place = fold(leading, minimum).lane().to("zext", I64)
