@@ -14,7 +14,11 @@ let typing = 0;
 let player = 0;
 
 function inTurn(work) {
-  queue = queue.then(work).catch((failure) => update({ failure, playing: false }));
+  update({ working: state.working + 1 });
+  queue = queue
+    .then(work)
+    .catch((failure) => update({ failure, playing: false }))
+    .then(() => update({ working: state.working - 1 }));
   return queue;
 }
 

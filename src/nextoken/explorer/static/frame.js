@@ -21,7 +21,12 @@ export function frame() {
     h(
       ".column",
       {},
-      h(".dock", { "aria-busy": stale }, h(".dock-row", {}, sentence(step, stale), transport()), alert()),
+      h(
+        ".dock",
+        { "aria-busy": (stale || state.working > 0) && !state.failure },
+        h(".dock-row", {}, sentence(step, stale), transport()),
+        alert(),
+      ),
       h(
         "main",
         {},

@@ -20,6 +20,7 @@ export const state = {
   hand: null, // {vector, matrix}
   playing: false,
   saving: false,
+  working: 0, // actions that are waiting for the engine
   failure: null,
 };
 
