@@ -16,7 +16,7 @@ WORK = {  # (row, measure): heading
     ("depth", "decode after 4,096 tokens"): "Decode after 4,096 tokens",
     ("batch", "decode of 16 sequences"): "16 sequences at once",
 }
-MARGIN, LABELS, PANEL, LONGEST_BAR, LINE = 16, 96, 250, 150, 19
+MARGIN, LABELS, PANEL, LONGEST_BAR, LINE = 16, 100, 250, 132, 19
 INK, ACCENT, MUTED = "#1f2328", "#0b63ce", "#a5aeb8"
 
 
@@ -26,7 +26,7 @@ def chart(found: Sequence[Cell], precision: str, caption: str) -> str:
     rows_of = {model: {cell.row for cell in own} for model, own in grouped(shown, lambda cell: cell.model).items()}
     models = [model for model, rows in rows_of.items() if len(rows) > 1] or list(rows_of)
     left = {model: MARGIN + LABELS + PANEL * column for column, model in enumerate(models)}
-    title = f"Tokens a second at {precision}; longer is faster. {caption}"
+    title = f"Tokens a second at {precision} (× the fastest peer). {caption}"
     parts = [_text(MARGIN, 24, title), *(_text(x, 52, short(model), bold=True) for model, x in left.items())]
     y = 58
     for work, heading in WORK.items():

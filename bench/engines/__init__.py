@@ -15,8 +15,11 @@ def fresh_ids(count: int) -> list[int]:
 
 
 def warm_up_ids() -> list[int]:
-    """A prompt that repeats itself, so that the reply to it sets off an engine's speculation too."""
-    return fresh_ids(8) * 5
+    """A prompt that repeats itself, so that the reply to it sets off an engine's speculation too.
+
+    It is fixed: random ids can lead to half a character, which ik_llama.cpp's server answers with an error.
+    """
+    return [*range(1000, 1008)] * 5
 
 
 def rate_after_first(tokens: int, seconds: float) -> float | None:
