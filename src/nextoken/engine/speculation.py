@@ -95,7 +95,8 @@ class Speculator:
         chain = self._lookups[sequence].guesses(sequence.tokens[-LENGTHS[0] :] + assumed)
         for token, (length, count, only) in islice(chain, most):
             evidence = (length, count, only, greedy)
-            guesses.append(Guess(token, evidence, self._odds.of(evidence, 0.05 + 0.11 * length + 0.05 * count)))
+            prior = (0.75 if count > 1 else 0.27 + 0.07 * length) if only else 0.1 * count - 0.03
+            guesses.append(Guess(token, evidence, self._odds.of(evidence, prior)))
             chance *= guesses[-1].odds
             if chance < 0.03:
                 break

@@ -9,6 +9,7 @@ from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.batch import Batch
+from nextoken.backends.cpu.draft import DraftWeights
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Fixed
 from nextoken.backends.cpu.kernels import attention, experts
@@ -26,7 +27,16 @@ PROGRAMS = 32
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, plan: p.Plan, precision: str, store: Store, cache: KvCache, crew: Crew, isa: Isa) -> None:
+    def __init__(
+        self,
+        plan: p.Plan,
+        precision: str,
+        store: Store,
+        cache: KvCache,
+        crew: Crew,
+        isa: Isa,
+        draft_weights: DraftWeights | None = None,
+    ) -> None:
         self.precision, self.store, self.cache, self.crew, self.isa = precision, store, cache, crew, isa
         self.pages, self.page_bytes, self.weight_bytes = cache.pages, cache.page_bytes, store.memory.nbytes
         self.window, self.windows, self.states = cache.window, cache.windows, cache.states
@@ -44,6 +54,8 @@ class CpuBackend(Backend):
         workspaces += [experts.workspace_bytes(matrix.form, matrix.width) for matrix, _ in self._experts]
         self._workspace = reserve(crew.threads * max(workspaces, default=0))
         self._arena = Arena()
+        self._plan, self._draft_weights = plan, draft_weights
+        self._draft: CpuBackend | None = None
         self._programs: dict[p.Plan, Program] = {}
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
@@ -73,6 +85,17 @@ class CpuBackend(Backend):
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         return self.store.floats(name, start, stop)
 
+    def draft(self, wait: bool = False) -> Backend | None:
+        if (weights := self._draft_weights) is None:
+            return None
+        if wait:
+            weights.prepare_best()
+        else:
+            weights.want()
+        if (store := weights.store) and (self._draft is None or self._draft.store is not store):
+            self._draft = CpuBackend(self._plan, "draft", store, self.cache, self.crew, self.isa)
+        return self._draft
+
     def describe(self) -> dict[str, Any]:
         formats = Counter(str(matrix.form) for matrix in self.store.matrices.values())
         return {
@@ -83,5 +106,5 @@ class CpuBackend(Backend):
             "cache_format": "int16" if self.cache.integers else "float32",
             "step_bytes": sum(matrix.panels.nbytes for matrix in self._products)
             + sum(matrix.panels.nbytes * op.shape[0] for matrix, op in self._experts),
-            "draft_bytes": 0,
+            "draft_bytes": self._draft.weight_bytes if self._draft else 0,
         }

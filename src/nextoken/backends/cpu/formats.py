@@ -20,7 +20,7 @@ def choose_formats(plan: p.Plan, weights: Weights, precision: str) -> dict[str, 
         elif keep or name in delicate or tables.get(name) == "position":
             formats[name] = Dense(stored)
         else:
-            bits = 8 if precision == "q8" else 6 if name in ("embed", "unembed") else 4
+            bits = 8 if precision == "q8" else 5 if precision == "draft" else 6 if name in ("embed", "unembed") else 4
             formats[name] = Quantised(Grid(bits, ROTATION), rotated=True)
     return formats
 
