@@ -28,7 +28,8 @@ class Encoding:
 def _bfloat16(raw: Array) -> Array:
     import ml_dtypes
 
-    return raw.view(ml_dtypes.bfloat16)
+    rows: Array = raw.view(ml_dtypes.bfloat16)
+    return rows
 
 
 FLOATS = {
