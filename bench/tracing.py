@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 
@@ -84,7 +85,11 @@ def theirs(lens, given: Inputs) -> Work:
             options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
             return lens.generate(prompt, max_new_tokens=NEW_TOKENS, **options)[0, prompt.shape[1] :].numpy()
 
-    return {"residuals": residuals, "sweep": sweep, "sweep by hand": sweep_by_hand, "steering": steered}
+    work = {"residuals": residuals, "sweep": sweep, "steering": steered}
+    with suppress(NotImplementedError):  # not every kind of model can start at a layer
+        lens(torch.zeros(1, 1, lens.cfg.d_model), start_at_layer=1)
+        work["sweep by hand"] = sweep_by_hand
+    return work
 
 
 def peers(threads: int) -> Iterator[tuple[str, object]]:
@@ -111,18 +116,33 @@ def milliseconds(work: Callable[[], object]) -> float:
     return 1000 * seconds(work)
 
 
+def race(work: Work, rounds: int) -> dict[str, str]:
+    """Each engine's time, and nextoken's lead over the fastest peer whose result agrees with its own."""
+    wanted, results = work["nextoken"](), {}
+
+    def keep(name: str) -> None:
+        results[name] = work[name]()
+
+    times = interleave({name: partial(milliseconds, partial(keep, name)) for name in work}, rounds)
+    agreeing = [name for name in work if np.allclose(results[name], wanted, rtol=1e-3, atol=1e-2)]
+    cells = {name: str(times[name]) + " (another result)" * (name not in agreeing) for name in work}
+    if best := min((times[name].median for name in agreeing if name != "nextoken"), default=None):
+        cells["faster by"] = f"{figure(best / times['nextoken'].median)}x"
+    return cells
+
+
 def beside_peers(model: nextoken.Model, given: Inputs, cases: list[str], threads: int, rounds: int) -> str:
     own, rows = ours(model, given), []
     others = {name: theirs(lens, given) for name, lens in peers(threads)}
+    columns = ["nextoken", *others, "faster by"]
+    for other in others.values():
+        other["residuals"]()  # to warm up
     for case in cases:
-        work = {"nextoken": own[case.removesuffix(" by hand")]} | {name: other[case] for name, other in others.items()}
-        first, *rest = (run() for run in work.values())  # this also warms each up
-        for result in rest:
-            np.testing.assert_allclose(result, first, rtol=1e-3, atol=1e-2, err_msg=case)
-        times = interleave({name: partial(milliseconds, run) for name, run in work.items()}, rounds)
-        best = min(times[name].median for name in others)
-        rows.append([case, *map(str, times.values()), f"{figure(best / times['nextoken'].median)}x"])
-    return markdown_table(["ms", "nextoken", *others, "faster by"], rows)
+        work = {"nextoken": own[case.removesuffix(" by hand")]}
+        work |= {name: other[case] for name, other in others.items() if case in other}
+        cells = race(work, rounds)
+        rows.append([case, *(cells.get(column, "-") for column in columns)])
+    return markdown_table(["ms", *columns], rows)
 
 
 def cost_of_looking(model: nextoken.Model, given: Inputs, rounds: int) -> str:
