@@ -38,12 +38,8 @@ class Editor:
     def row_shape(self, name: str, positions: int) -> tuple[int, ...]:
         """One token's share of a value, in a sequence of so many positions."""
         if is_grid(name):
-            return self.heads(name), positions
+            return self.hooks[f"{name.rpartition('.')[0]}.hook_result"].shape[0], positions
         return (self.hooks.get(name) or self._plan.named[name.removesuffix(RAW)]).shape
-
-    def heads(self, name: str) -> int:
-        """Of the attention that a value belongs to."""
-        return self.hooks[f"{name.rpartition('.')[0]}.hook_result"].shape[0]
 
     def edits(self, taps: tuple[str, ...], patches: Mapping[str, PatchFunction], entry: str | None = None) -> Edits:
         def is_called(name: str) -> bool:

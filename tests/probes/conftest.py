@@ -6,11 +6,21 @@ from support.tiny import write_tiny
 import nextoken
 
 BACKENDS = ["reference", "cpu"]
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+DELTA = {"linear_key_head_dim": 10, "linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 36,
+}
 LAYOUTS = {  # one family for each way in which a block can be put together
     "pre": ("gpt2", {"num_key_value_heads": ...}),
     "parallel": ("gpt_neox", {"num_key_value_heads": ..., "hidden_size": 48}),
     "sandwich": ("gemma3_text", {"head_dim": 16, "sliding_window": 23}),
     "scaled": ("granite", {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 3.0}),
+    "convolution": ("lfm2", {"layer_types": ["full_attention", "conv"]}),
+    "delta": ("qwen3_5_moe_text", {"head_dim": 32, **HYBRID, **DELTA, **EXPERTS}),
 }
 
 

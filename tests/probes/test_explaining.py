@@ -49,7 +49,10 @@ def test_the_parts_add_up_to_the_difference(any_model):
     assert abs(rounding.value) < (1e-4 if any_model.precision == "exact" else 0.05 * sum(abs(p.value) for p in parts))
     kinds = [part.kind for part in parts]
     assert kinds.count("mlp") == len(any_model.architecture.blocks)
-    assert kinds.count("head") == sum(value.shape[1] for value in any_model.trace([1], "*hook_result").values())
+    mixers = [block.mixer for block in any_model.architecture.blocks]
+    assert kinds.count("head") == sum(getattr(mixer, "heads", 0) for mixer in mixers)
+    assert kinds.count("mixer") == sum(not hasattr(mixer, "heads") for mixer in mixers)
+    assert any_model.why(any_model.trace(ids, attribution.TAPS)).difference == pytest.approx(why.difference, abs=1e-4)
 
 
 def test_a_heads_part_is_what_removing_it_costs_with_the_norm_held(model):

@@ -22,8 +22,6 @@ def test_no_patch_is_ignored(load, layout):
     ids = some_ids(model, 6)
     plain = model.logits(ids)
     for name in model.hooks:
-        if name.startswith("blocks.") and not name.startswith("blocks.1."):
-            continue
         assert_near(logits(model, ids, {name: lambda value, _: value}), plain, name=name)
         # The toy's next norm would undo a mere change of scale, so a divisor also changes sign.
         sign = -1 if name.endswith("hook_scale") else 1
@@ -179,7 +177,7 @@ def test_a_sweep_equals_one_run_for_each_cell(any_model, hook):
     sweep, source = any_model.sweep(ids, changed, 1, 2, hook=hook), any_model.trace(changed, f"*{hook}")
     wanted = [[swept_by_hand(any_model, ids, source, name, positions=at) for at in range(61, 68)] for name in source]
     assert_same(any_model, sweep.scores[:, 61:], np.float32(wanted))
-    assert not sweep.recovered[:, :62].any()
+    assert_same(any_model, sweep.scores[:, :62], np.full((len(source), 62), sweep.baseline, np.float32))
     assert sweep.target == pytest.approx(source.logits[-1, 1] - source.logits[-1, 2], abs=1e-4)
 
 

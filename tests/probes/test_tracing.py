@@ -20,15 +20,14 @@ def test_looking_changes_no_bit(any_model):
     np.testing.assert_array_equal(trace.logits, any_model.logits(ids))
 
 
-def test_each_tap_alone_is_the_same_as_among_all(load):
-    model = load("sandwich")
+def test_each_tap_alone_is_the_same_as_among_all(load, layout):
+    model = load(layout)
     ids = some_ids(model, 9)
     whole = model.trace(ids)
     for name in model.hooks:
-        if not name.startswith("blocks.0."):
-            alone = model.trace(ids, name)
-            np.testing.assert_array_equal(alone[name], whole[name], name)
-            np.testing.assert_array_equal(alone.logits, whole.logits, name)
+        alone = model.trace(ids, name)
+        np.testing.assert_array_equal(alone[name], whole[name], name)
+        np.testing.assert_array_equal(alone.logits, whole.logits, name)
 
 
 def test_cpu_matches_reference(load, layout):
@@ -69,6 +68,11 @@ def test_every_token_has_a_row_however_the_reply_ends(toy, options, why, count):
 def test_a_full_context_is_traced(load):
     trace = load("post", context=5).trace("Explain RAG", max_tokens=99)
     assert (trace.reply.stopped_by, len(trace[STREAM])) == ("context", 5)
+
+
+def test_a_prompt_that_the_cache_cannot_hold_is_refused(load, toy):
+    with pytest.raises(nextoken.CapacityError, match="Raise cache_bytes"):
+        load("post", cache_bytes=toy.engine.backend.page_bytes).trace([3] * 65, STREAM)
 
 
 def test_a_prompt_of_several_steps_is_joined(load, backend):

@@ -38,7 +38,7 @@ class PatchOptions:
     def patches(self) -> "dict[str, AffinePatch]":
         found: dict[str, list[AffinePatch]] = {}
         for layer, head in self.heads():
-            found.setdefault(f"blocks.{layer}.attn.hook_z", []).append(probes.zero_head(head))
+            found.setdefault(f"blocks.{layer}.*.hook_z", []).append(probes.zero_head(head))
         for item in self.steer or ():
             name, _, path = item.partition("=")
             if not (name and path):

@@ -14,7 +14,7 @@ import numpy as np
 from nextoken import plan as p
 from nextoken.arrays import Array
 from nextoken.checkpoint import Checkpoint
-from nextoken.edits import RAW, Editor
+from nextoken.edits import RAW
 from nextoken.engine import Engine, Request
 from nextoken.errors import NextokenError, OptionError
 from nextoken.prediction import leaders
@@ -26,7 +26,7 @@ from nextoken.request import whole_number
 
 Kind = Literal["embedding", "position", "head", "mixer", "mlp", "bias", "patch", "rounding"]
 
-TAPS = ("hook_*embed", "*.hook_scale", "*.hook_z", "*.hook_attn_out", "*.hook_mlp_out")  # what a trace needs
+TAPS = ("hook_*embed", "*.hook_scale", "*.hook_*z", "*.hook_attn_out", "*.hook_mlp_out")  # what a trace needs
 
 _HEAD = "unembed.out"
 _EMBEDDINGS: dict[str, Kind] = {"hook_embed": "embedding", "hook_pos_embed": "position"}
@@ -79,12 +79,12 @@ def attribute(
         raise OptionError("token and other are the same token; give two different ones.", "other")
     if isinstance(run, Trace):
         run.require(checkpoint)
-        stream = _Stream(checkpoint.plan, engine.editor, weights, run.patched)
+        stream = _Stream(checkpoint.plan, weights, run.patched)
         if hidden := [name for name in stream.taps() if name not in engine.editor.hooks]:
             raise OptionError(f"No trace holds {hidden[0]}, which why needs here. Give it the prompt and any patches.")
         taps, logits = {name: run[name] for name in stream.taps()}, run.logits[-1]
     else:
-        stream, last = _Stream(checkpoint.plan, engine.editor, weights, run.patches), len(run.prompt) - 1
+        stream, last = _Stream(checkpoint.plan, weights, run.patches), len(run.prompt) - 1
         taps, (logits,) = Recording(engine, run, stream.taps(), last, last).run()
     if not np.isfinite(logits).all():
         raise NextokenError("The logits are not finite, so they cannot be split. Check the weights and any patches.")
@@ -102,11 +102,16 @@ def attribute(
 class _Stream:
     """The operations on the linear way to the head, and the writers at which that way ends."""
 
-    def __init__(self, plan: p.Plan, editor: Editor, weights: WeightView, patched: Collection[str]) -> None:
-        self._editor, self._weights, self._patched = editor, weights, patched
+    def __init__(self, plan: p.Plan, weights: WeightView, patched: Collection[str]) -> None:
+        self._weights, self._patched = weights, patched
         head = plan.named[_HEAD]
         assert isinstance(head, p.Linear)
         self.head = head
+        self._headed = {  # each mixer's output projection that reads several heads → their number
+            op.name: plan.named[op.inputs[0]].shape[0]
+            for op in plan.ops
+            if isinstance(op, p.Linear) and op.name.endswith(".out") and len(plan.named[op.inputs[0]].shape) == 2
+        }
         self._ops: list[p.Op] = []  # last first
         reached = set(head.inputs)
         for op in reversed(plan.ops):
@@ -151,18 +156,18 @@ class _Stream:
         return [part for parts in reversed(found) for part in parts]
 
     def _writes(self, op: p.Op) -> bool:
-        """Attention is followed further back than other sublayers are, to its heads."""
+        """A mixer with heads is followed further back than other sublayers are, to them."""
         block, _, kind = op.name.rpartition(".")
         if kind == "hook_attn_out":
-            return f"{block}.attn.hook_result" not in self._editor.hooks
+            return not any(name.startswith(f"{block}.") for name in self._headed)
         passes = isinstance(op, p.Alias | p.Scale | p.Add | p.Normalise | p.Affine)
         return not passes or kind in (*_EMBEDDINGS, "hook_mlp_out")
 
     def _by_head(self, op: p.Op) -> str | None:
-        """If `op` projects attention's output: the value from which each head's share can be had."""
-        result = f"{op.name.rpartition('.')[0]}.hook_result"
-        if not (isinstance(op, p.Linear) and result in self._editor.hooks):
+        """If `op` projects the output of heads: the value from which each one's share can be had."""
+        if op.name not in self._headed:
             return None
+        result = f"{op.name.rpartition('.')[0]}.hook_result"
         return result if result in self._patched else op.inputs[0]
 
     def _written(self, op: p.Op, along: Array, values: Mapping[str, Array]) -> Iterator[Part]:
@@ -171,7 +176,7 @@ class _Stream:
             yield _part(_EMBEDDINGS[op.name], _EMBEDDINGS[op.name], op, along @ values[op.name])
         elif isinstance(op, p.Linear) and (source := self._by_head(op)):
             back = np.einsum("o,oi->i", along, self._weights.stored(op.weight)) if source in op.inputs else along
-            value = values[source].reshape(self._editor.heads(op.name), -1)
+            value = values[source].reshape(self._headed[op.name], -1)
             shares = (value * back.reshape(-1, value.shape[1])).sum(1)
             for head, share in enumerate(shares):
                 yield _part(f"{block} head {head}", "head", op, share, head)
