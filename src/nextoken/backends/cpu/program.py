@@ -30,8 +30,8 @@ class Arena:
 
     def fit(self, size: int) -> None:
         if size > len(self.memory) or len(self.memory) > max(KEEP_BYTES, 8 * size):
-            self.memory = reserve(size)
-            self.address = self.memory.ctypes.data
+            memory = reserve(size)
+            self.memory, self.address = memory, memory.ctypes.data  # together, whenever Ctrl-C comes
 
 
 class Program:
@@ -58,7 +58,7 @@ class Program:
         self._counts = np.zeros(len(Domain), np.int64)
         self._counts_address = self._counts.ctypes.data
         self._capacities: list[int] = []
-        self._bound = 0  # the arena's address when the table was last bound
+        self._bound = 0  # the arena's address when the table was last bound; 0 while it is being bound
 
     def run(self, backend: Backend, segments: Sequence[Segment], batch: Batch) -> list[Output]:
         self._bind(batch.counts)
@@ -88,10 +88,11 @@ class Program:
     def _bind(self, counts: Sequence[int]) -> None:
         capacities = [1 << (count - 1 | 15).bit_length() if count else 16 for count in counts]
         if capacities != self._capacities:
-            self._capacities, self._bound = capacities, 0
-            self._starts = [0, *accumulate(rows * size for rows, size in zip(capacities, self._row_bytes, strict=True))]
+            starts = [0, *accumulate(rows * size for rows, size in zip(capacities, self._row_bytes, strict=True))]
+            self._capacities, self._starts, self._bound = capacities, starts, 0
         self._arena.fit(self._starts[-1])
         if self._bound != (address := self._arena.address):
+            self._bound = 0
             self._table.bind([address + start for start in self._starts], capacities)
             self._bound = address
 

@@ -80,13 +80,14 @@ class Crew:
 
     def _start(self) -> None:
         """Also after a fork, which leaves the workers behind."""
-        self._process, self._jobs = os.getpid(), 0
+        self._jobs = 0
         control = reserve(walker.CONTROL_BYTES).view(np.int64)
         self._address, self._words = control.ctypes.data, control.data
         self._set(threads=self.threads, **_ways_to_wait())
         self._workers = [_Worker(self._walk, control, index) for index in range(1, self.threads)]
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
+        self._process = os.getpid()  # last, so that an interrupted start is made again
 
     def _set(self, **settings: int) -> None:
         for name, value in settings.items():
@@ -100,9 +101,10 @@ class Crew:
             if worker.asleep:
                 worker.wanted.set()
         if stop_job > self._jobs:
-            self._jobs = -(-stop_job // 16) * 16
-            self._claims = reserve(8 * self._jobs * self.threads)
-            self._set(claims=self._claims.ctypes.data, claim_stride=8 * self._jobs)
+            jobs, self._jobs = -(-stop_job // 16) * 16, 0
+            self._claims = reserve(8 * jobs * self.threads)
+            self._set(claims=self._claims.ctypes.data, claim_stride=8 * jobs)
+            self._jobs = jobs
         words = self._words
         words[0], words[1], words[2], words[3] = table, first_job, stop_job, counts
         self._walk(self._address, 0)
