@@ -49,7 +49,7 @@ def _quantised(
     form: Quantised, width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher
 ) -> Sums:
     grid, groups = form.grid, form.block // form.grid.group
-    signed = grid.bits == 8 and isa().signed_bytes and not grid.minimum
+    signed = grid.bits == 8 and isa().signed_bytes
     run = max(form.run, 4)
     sums = [[Var(floats(0)) for _ in halves] for _ in xs]
     with loop(0, round_up(width, form.block) // form.block) as index:
@@ -73,6 +73,7 @@ def _quantised(
                             dot.set(dot_bytes(dot.get(), weight, value, signed))
             for h, half in enumerate(halves):
                 scale, *minimum = terms(form, block, group, half)
+                minimum = [term - scale * 128.0 for term in minimum] if signed else minimum
                 for x, row, totals in zip(inputs, dots, sums, strict=True):
                     both = scale * x.at(grid.group).load(F32).splat()
                     totals[h].set(fma(row[h].get().to("sitofp", F32), both, totals[h].get()))
