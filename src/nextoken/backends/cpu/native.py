@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 import xxhash
 
 from nextoken import diskcache
+from nextoken.backends import base
 from nextoken.backends.cpu.isa import Isa, runnable
 from nextoken.backends.cpu.vector import I64, PTR, trace
 
@@ -44,7 +45,7 @@ def _load(kernel: Kernel, isa: Isa) -> int:
     file = diskcache.path("code", label, kernel.emit.__module__, kernel.settings, source_digest(), _target(isa), isa)
     symbol = file.stem.replace("-", "_")
     if (code := diskcache.read(file)) is None:
-        code = _compile(trace(symbol, SIGNATURE, lambda *values: kernel.emit(*values, *kernel.settings), isa), isa)
+        code = object_code(kernel, symbol, isa, _machine(isa))
         diskcache.write(file, [code])
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -54,8 +55,9 @@ def _load(kernel: Kernel, isa: Isa) -> int:
     return found
 
 
-def _compile(text: str, isa: Isa) -> bytes:
-    machine, module = _machine(isa), llvm.parse_assembly(text)
+def object_code(kernel: Kernel, symbol: str, isa: Isa, machine: Any) -> bytes:
+    """`machine` is one of LLVM's target machines."""
+    module = llvm.parse_assembly(trace(symbol, SIGNATURE, lambda *values: kernel.emit(*values, *kernel.settings), isa))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     # Loops are already shaped by hand. These passes only tidy up, and none of them can add a call to a C library.
@@ -73,7 +75,7 @@ def _compile(text: str, isa: Isa) -> bytes:
 @cache
 def source_digest() -> str:
     """Changes whenever this back end's source or the compiler does."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    files = [Path(base.__file__), *sorted(Path(__file__).parent.rglob("*.py"))]  # kernels compile in `base`'s sizes
     return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files)) + str(llvmlite.__version__)
 
 
