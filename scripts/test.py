@@ -1,0 +1,36 @@
+"""Install what the tests need into .venv, and run them. Arguments go to pytest: `python3 scripts/test.py tests/cpu`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def run(*command):
+    if status := subprocess.call(command, cwd=ROOT):
+        sys.exit(status)
+
+
+def install_chromium():
+    """The explorer's tests drive a real browser: Debian's where that can be installed, else Playwright's."""
+    if os.environ.get("NEXTOKEN_CHROMIUM") or any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
+        return
+    print("Installing Chromium for the explorer's tests.", flush=True)
+    if sys.platform == "linux" and os.geteuid() == 0 and "\nID=debian\n" in Path("/etc/os-release").read_text():
+        subprocess.call(["apt-get", "update", "-qq"])  # one unreachable source is no reason to stop
+        run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-yqq", "--no-install-recommends", "chromium")
+    else:
+        run(PYTHON, "-m", "playwright", "install", "chromium")
+
+
+if __name__ == "__main__":
+    if not shutil.which("pip", path=PYTHON.parent):
+        run(sys.executable, "-m", "venv", ".venv")
+    print("Installing nextoken and its test dependencies into .venv.", flush=True)
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", ".[test]")
+    install_chromium()
+    run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *sys.argv[1:])
