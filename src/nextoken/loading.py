@@ -8,7 +8,7 @@ from nextoken.checkpoint import open_checkpoint
 from nextoken.engine import Engine
 from nextoken.errors import CapacityError, OptionError
 from nextoken.model import Model
-from nextoken.request import whole_number
+from nextoken.request import switch, whole_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDLE_BYTES = 512 << 20  # what unused prefixes may take, unless the user has sized the cache
@@ -37,6 +37,9 @@ def load(
         None if value is None else whole_number(name, value, 1)
         for name, value in (("threads", threads), ("context", context), ("cache_bytes", cache_bytes))
     )
+    speculate = switch("speculate", speculate, True)
+    if progress is not None and not callable(progress):
+        raise OptionError(f"progress must be a function of (label, done, total), not {progress!r:.60}.", "progress")
     checkpoint = open_checkpoint(source, context)
     own = checkpoint.architecture.context
     if context and context > own:
@@ -58,5 +61,5 @@ def load(
             f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
             f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
-    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, bool(speculate), cache_bytes or IDLE_BYTES)
+    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, cache_bytes or IDLE_BYTES)
     return Model(checkpoint, engine)

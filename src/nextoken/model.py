@@ -101,7 +101,7 @@ class Model:
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Reply]:
         """Continue each prompt, in shared steps. Each reply is the one that `generate` would give."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str) or not np.iterable(prompts):
             raise PromptError("generate_many takes a list of prompts; for one, use generate.")
         return list(replies(self.engine, [self.request(prompt, **options) for prompt in prompts]))
 

@@ -31,6 +31,13 @@ def whole_number(name: str, value: object, least: int) -> int:
     return int(value)
 
 
+def switch(name: str, value: object, default: bool) -> bool:
+    """Not by truth, which would make "false" mean True."""
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{name} must be True or False, not {value!r:.60}.", name)
+    return default if value is None else bool(value)
+
+
 def token_ids(ids: object, vocabulary: int) -> list[int]:
     if isinstance(ids, np.ndarray):
         ids = ids.tolist()
@@ -134,6 +141,7 @@ class RequestMaker:
     ) -> Request:
         for name in sampling.keys() & {"tools", "tool_choice"}:
             raise OptionError(f"{name} goes through the chat template. Use chat.", name)
+        ignore_end = switch("ignore_end", ignore_end, False)
         constrained = offer is not None or json_schema is not None or regex is not None
         if constrained and ignore_end:
             raise OptionError("ignore_end cannot go with a schema, a regex or tools. Leave it out.", "ignore_end")
@@ -141,8 +149,8 @@ class RequestMaker:
             sampling=Sampling.resolve(1.0 if constrained else self.default_penalty, **sampling),
             max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             stop=check_stops(stop),
-            cache=bool(cache),
-            ignore_end=bool(ignore_end),
+            cache=switch("cache", cache, True),
+            ignore_end=ignore_end,
             patches=self.patches(patches),
             prompt=self.prompt(prompt),
             constraint=self._grammar(json_schema, regex, offer) if constrained else None,

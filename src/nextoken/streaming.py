@@ -21,6 +21,7 @@ class Stream(Iterator[Piece]):
         self._engine, self._request, self._calls = engine, request, calls
         self._shown: list[str] = []
         self._sequence: Sequence | None = None
+        self._closed = False
 
     def start(self) -> Sequence:
         """Queue the work now, so that it shares the steps of other streams."""
@@ -32,6 +33,8 @@ class Stream(Iterator[Piece]):
         return self._sequence
 
     def __next__(self) -> Piece:
+        if self._closed:
+            raise StopIteration
         if self._sequence is None:
             self.start()
         return next(self._pieces)
@@ -44,9 +47,13 @@ class Stream(Iterator[Piece]):
         return replace(reply, text="".join(self._shown), tool_calls=self._calls.calls) if self._calls else reply
 
     def close(self) -> None:
+        self._closed = True
         if self._sequence:
             self._pieces.close()
             self._engine.cancel(self._sequence)
+
+    def __del__(self) -> None:
+        self.close()
 
     def __enter__(self) -> Self:
         return self

@@ -23,9 +23,9 @@ def open_backend(
     cache_bytes: int | None = None,
     progress: Progress | None = None,
 ) -> Backend:
-    if backend not in BACKENDS:
+    if str(backend) not in BACKENDS:
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.", "backend")
-    if precision is not None and precision not in PRECISIONS:
+    if precision is not None and str(precision) not in PRECISIONS:
         raise OptionError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.", "precision")
     if precision == "bf16":  # it only differs on a GPU
         precision = "exact"

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Self
@@ -55,7 +55,7 @@ class Sampling:
             given["logit_bias"] = _biases(options["logit_bias"])
 
         sample = options.get("sample")
-        if sample not in (None, True, False):
+        if not isinstance(sample, Hashable) or sample not in (None, True, False):
             raise OptionError(f"sample must be True or False, not {sample!r}.", "sample")
         if drawing.get("temperature") == 0 or not (sample or drawing):
             return cls(**given)
