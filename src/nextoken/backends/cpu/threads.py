@@ -80,8 +80,7 @@ class Crew:
 
     def _start(self) -> None:
         """Also after a fork, which leaves the workers behind."""
-        self._jobs = 0
-        control = reserve(walker.CONTROL_BYTES).view(np.int64)
+        control = reserve(walker.control_bytes(self.threads)).view(np.int64)
         self._address, self._words = control.ctypes.data, control.data
         self._set(threads=self.threads, **_ways_to_wait())
         self._workers = [_Worker(self._walk, control, index) for index in range(1, self.threads)]
@@ -100,11 +99,6 @@ class Crew:
         for worker in self._workers:
             if worker.asleep:
                 worker.wanted.set()
-        if stop_job > self._jobs:
-            jobs, self._jobs = -(-stop_job // 16) * 16, 0
-            self._claims = reserve(8 * jobs * self.threads)
-            self._set(claims=self._claims.ctypes.data, claim_stride=8 * jobs)
-            self._jobs = jobs
         words = self._words
         words[0], words[1], words[2], words[3] = table, first_job, stop_job, counts
         self._walk(self._address, 0)

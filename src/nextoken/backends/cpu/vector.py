@@ -125,6 +125,10 @@ class Value:
         """Change the 64-bit word here with "add" or "xchg"; returns what it held."""
         return Value(_now.builder.atomic_rmw(how, self.raw, integer(value).raw, "seq_cst"))
 
+    def exchange_if(self, expected: "Value", value: "Value") -> "Value":
+        """Replace the word here if it is still `expected`; returns whether it was."""
+        return Value(_now.builder.extract_value(_now.builder.cmpxchg(self.raw, expected.raw, value.raw, "seq_cst"), 1))
+
     def load_atomic(self) -> "Value":
         return Value(_now.builder.load_atomic(self.raw, "seq_cst", 8, typ=I64))
 

@@ -124,8 +124,8 @@ def lanes_below(count: Value) -> Value:
     return lane_numbers() < count.to("trunc", I32).splat()
 
 
-def prefetch(pointer: Value) -> None:
-    intrinsic("llvm.prefetch.p0", VOID, pointer, const(I32, 0), const(I32, 3), const(I32, 1))
+def prefetch(pointer: Value, write: bool = False) -> None:
+    intrinsic("llvm.prefetch.p0", VOID, pointer, const(I32, int(write)), const(I32, 3), const(I32, 1))
 
 
 def pause() -> None:

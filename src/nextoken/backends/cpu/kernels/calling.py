@@ -38,6 +38,9 @@ class Record:
     def __getitem__(self, field: str) -> Value:
         return self.start.at(8 * self.fields.index(field)).load(I64)
 
+    def pointer(self, field: str) -> Value:
+        return self.start.at(8 * self.fields.index(field)).load(PTR)
+
 
 class Tile:
     """The rows and columns that one call covers. Arguments are taken in the order in which the call lists them."""
