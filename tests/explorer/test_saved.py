@@ -15,7 +15,20 @@ OFFLINE = {"offline": True}
 
 def test_trace_html_steps_through_the_run(visit, toy, tmp_path, capsys):
     path = tmp_path / "run.html"
-    options = ["--max-tokens", 4, "--temperature", 0.6, "--seed", 3, "--logit-bias", "6=-9", "--top-k", 3, "--zero-head", "1.0"]
+    options = [
+        "--max-tokens",
+        4,
+        "--temperature",
+        0.6,
+        "--seed",
+        3,
+        "--logit-bias",
+        "6=-9",
+        "--top-k",
+        3,
+        "--zero-head",
+        "1.0",
+    ]
     assert run_cli(capsys, "trace", "Explain RAG", "-m", "toy", "--html", path, *options).status == 0
     name, patches = "blocks.2.attn.hook_pattern", {"blocks.1.attn.hook_z": nextoken.zero_head(0)}
     trace = toy.trace("Explain RAG", name, patches, max_tokens=4, temperature=0.6, seed=3, top_k=3, logit_bias={6: -9})
@@ -24,14 +37,14 @@ def test_trace_html_steps_through_the_run(visit, toy, tmp_path, capsys):
     reader = visit(path.as_uri(), OFFLINE, layer=2).go("blocks")
     for index in range(4):
         step = toy.explain(trace, index)
-        reader.shows(".candidates td.prob", [one.prob for one in step.top(7)])
+        reader.go("choice").shows(".candidates td.prob", [one.prob for one in step.top(7)])
         reader.shows(".needle", step.choice.draw)
-        reader.shows(".weights span:not(:empty)", trace[name][0][np.tril_indices(2 + index)])
+        reader.go("blocks").shows(".weights span:not(:empty)", trace[name][0][np.tril_indices(2 + index)])
         reader.press("Next token")
     assert reader.line() == [spelled(decision.text) for decision in trace.decisions]
     assert "max_tokens" in reader.text(".stop-reason")
     assert reader("[name=temperature]").is_disabled()
-    reader.go("cache").shows(".timing.on .positions .figure >> nth=0", 2)
+    reader.go("cache").shows(".timing.on tbody tr:first-child .positions", 2)
     reader.press("ES")
     assert reader.text(".primary") == "Siguiente token"
 

@@ -13,6 +13,11 @@ from nextoken.server import listen
 
 COFFEE = "I made coffee this morning and completely"
 
+_FRESH = """(selector) => {
+  const first = document.querySelector(selector);
+  return first ? !first.closest("[aria-busy=true]") : !document.querySelector("[aria-busy=true]");
+}"""
+
 
 @contextmanager
 def served(model):
@@ -76,10 +81,13 @@ class Reader:
         self.settle()
 
     def texts(self, selector):
+        """Once they are up to date: a stage that is out of sight is redrawn late."""
+        self.page.wait_for_function(_FRESH, arg=selector, polling=20)
         return self(selector).all_text_contents()
 
     def text(self, selector):
-        return self(selector).text_content()
+        (only,) = self.texts(selector)
+        return only
 
     def tip(self, selector, index=0, **where):
         self(selector).nth(index).scroll_into_view_if_needed()

@@ -119,8 +119,11 @@ def _journeys(lab: Lab, trace: Trace) -> Iterator[Answer]:
 def _hidden(lab: Lab, trace: Trace) -> Floats:
     """What the head multiplies: the last position, after the final norm if there is one."""
     weights, blocks = lab.model.weights, len(lab.model.architecture.blocks)
-    normed = trace.get("ln_final.hook_normalized", trace[f"blocks.{blocks - 1}.hook_resid_post"])[-1]
-    hidden: Floats = normed * weights.get("ln_final.w", 1) + weights.get("ln_final.b", 0)
+    last = "ln_final.hook_normalized" if "ln_final.hook_normalized" in trace else f"blocks.{blocks - 1}.hook_resid_post"
+    hidden: Floats = trace[last][-1]
+    for name, apply in (("ln_final.w", np.multiply), ("ln_final.b", np.add)):
+        if name in weights:
+            hidden = apply(hidden, weights[name])
     return hidden
 
 

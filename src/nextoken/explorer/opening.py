@@ -1,8 +1,6 @@
 """What the page starts from: facts about the model, and a prompt's tokens."""
 
-import re
-
-from nextoken.architecture import Attention, Block
+from nextoken.architecture import Attention, Block, GatedDelta, ShortConvolution
 from nextoken.errors import PromptError
 from nextoken.explorer import by_hand, questions
 from nextoken.explorer.lab import Answer, Lab
@@ -11,6 +9,7 @@ from nextoken.sampling import Sampling
 
 EXAMPLES = (("Explain RAG", True), ("I made coffee this morning and completely", False), (by_hand.TEXT, False))
 
+_MIXERS = {ShortConvolution: "conv", GatedDelta: "delta"}
 _FACTS = ("width", "context", "parameters", "tied", "backend", "precision", "cache_bytes_per_token")
 
 
@@ -67,8 +66,7 @@ def spelled(lab: Lab, ids: list[int]) -> Answer:
 def _block(block: Block) -> Answer:
     if isinstance(block.mixer, Attention):
         return {"kind": "attention", "heads": block.mixer.heads, "window": block.mixer.window}
-    name = type(block.mixer).__name__.lower()
-    return {"kind": found[0] if (found := re.search("conv|delta", name)) else "other", "heads": 0, "window": None}
+    return {"kind": _MIXERS[type(block.mixer)], "heads": 0, "window": None}
 
 
 def _words(lab: Lab) -> list[str] | None:

@@ -2,18 +2,25 @@
 // comes. Each need has one question under way at most, so a dragged slider never builds a queue.
 
 import { ask } from "./api.js";
-import { state, update } from "./state.js";
+import { h } from "./dom.js";
+import { state, stepRequest, update } from "./state.js";
 
 const QUIET_MS = 400;
 const slots = new Map();
-let scope = null;
+const drawn = new Map();
+let stale = false; // whether the view being drawn has been given an old answer
 let quiet = true;
 let timer = 0;
 
-/** Draw a view, and learn whether any of its answers is out of date. A view out of sight waits for a quiet moment. */
-export function drawing(inSight, view) {
-  scope = { eager: inSight || quiet, stale: false };
-  return { content: view(), stale: scope.stale };
+/**
+ * Draw a view, and learn whether it is out of date. One that is out of sight stays as it was until the reader pauses,
+ * so a step costs only what is on the screen.
+ */
+export function drawing(name, inSight, view) {
+  if (!inSight && !quiet) return { content: drawn.get(name), stale: true };
+  stale = false;
+  drawn.set(name, h(".contents", {}, view()));
+  return { content: drawn.get(name), stale };
 }
 
 export function stir() {
@@ -25,14 +32,20 @@ export function stir() {
   }, QUIET_MS);
 }
 
+/** The choice that is on show, which every stage is drawn from. */
+export function currentStep() {
+  stale = false;
+  return { step: state.prompt && need("step", stepRequest()), stale };
+}
+
 /** Undefined until the first answer. `fetcher` stands in for asking the route `name`. */
 export function need(name, request, fetcher = () => ask(name, request)) {
   if (!slots.has(name)) slots.set(name, {});
   const slot = slots.get(name);
   const key = JSON.stringify(request);
   if (slot.key !== key) {
-    scope.stale = true;
-    if (scope.eager && !slot.waiting && slot.failed !== key) refresh(slot, key, fetcher);
+    stale = true;
+    if (!slot.waiting && slot.failed !== key) refresh(slot, key, fetcher);
   }
   return slot.value;
 }

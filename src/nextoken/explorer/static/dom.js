@@ -7,21 +7,32 @@ const drawn = new WeakMap(); // element → the description that it shows
 /** `h("button.primary", {onclick}, "Go")`. `vars` sets CSS variables; `paint` is [function, ...its arguments]. */
 export function h(selector, props, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const names = [...classes, ...[props?.class].flat()].filter(Boolean).join(" ");
+  const names = classes.concat(props?.class).filter(Boolean).join(" ");
   return { tag: tag || "div", props: { ...props, class: names || null }, children };
 }
 
+/** A view that is described anew only when its arguments change. */
+export function memo(view) {
+  let last = null;
+  return (...given) => {
+    if (!last || given.some((item, index) => item !== last.given[index])) last = { given, shown: view(...given) };
+    return last.shown;
+  };
+}
+
 export function render(parent, children) {
-  const wanted = [children].flat(Number.POSITIVE_INFINITY);
-  let node = parent.firstChild;
-  for (const child of wanted) {
-    node = (child?.tag ? element(parent, node, child) : text(parent, node, child)).nextSibling;
-  }
+  let node = match(parent, parent.firstChild, children);
   while (node) {
     const next = node.nextSibling;
     node.remove();
     node = next;
   }
+}
+
+/** Make the nodes from `node` on show `child`, or a nested list of them. Returns the first node left over. */
+function match(parent, node, child) {
+  if (Array.isArray(child)) return child.reduce((next, item) => match(parent, next, item), node);
+  return (child?.tag ? element(parent, node, child) : text(parent, node, child)).nextSibling;
 }
 
 function place(parent, old, fresh) {
@@ -41,6 +52,7 @@ function text(parent, old, child) {
 function element(parent, old, { tag, props, children }) {
   const node = old?.localName === tag ? old : place(parent, old, document.createElement(tag));
   const before = drawn.get(node) ?? {};
+  if (before === props) return node; // the very description that it already shows
   drawn.set(node, props);
   render(node, children);
   for (const name in before) if (!(name in props)) set(node, name, undefined, before[name]);

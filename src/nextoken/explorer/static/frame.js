@@ -1,21 +1,21 @@
 // What surrounds the stages: the path down the side, and the bar that holds the text and steps through it.
 
 import { advance, back, play, retry, save, stopped } from "./actions.js";
-import { drawing, need } from "./data.js";
+import { currentStep, drawing } from "./data.js";
 import { h } from "./dom.js";
 import { compact, explain, language, percent, t } from "./language.js";
 import { overview } from "./overview.js";
 import { theme } from "./paint.js";
 import { recording } from "./recorded.js";
 import { currentStage, inSight, reveal, STAGES, section } from "./stages/index.js";
-import { lineTo, ROOT, state, stepRequest, update } from "./state.js";
+import { lineTo, ROOT, state, update } from "./state.js";
 import { generated, segmented, visible } from "./widgets.js";
 
 const TAIL = 48; // tokens of the text that the bar holds
 
 export function frame() {
   if (!state.settings) return h("main.waiting", {}, alert() || h("p", {}, t("loading")));
-  const { content: step, stale } = drawing(true, () => state.prompt && need("step", stepRequest()));
+  const { step, stale } = currentStep();
   return [
     h("aside.rail", {}, identity(), path(step), tools()),
     h(
@@ -39,7 +39,7 @@ export function frame() {
 }
 
 function opening(step) {
-  const { content, stale } = drawing(inSight("opening"), () => overview(state.prompt && step));
+  const { content, stale } = drawing("opening", inSight("opening"), () => overview(state.prompt && step));
   const lead = t(recording ? "lead.saved" : "lead");
   return h(
     "section",

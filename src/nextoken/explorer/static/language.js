@@ -7,10 +7,9 @@ import { es } from "./words/es.js";
 const WORDS = { en, es };
 const formats = new Map();
 
-export function language() {
-  const preferred = navigator.languages.map((tag) => tag.slice(0, 2)).find((code) => code in WORDS);
-  return state.language ?? preferred ?? "en";
-}
+const preferred = navigator.languages.map((tag) => tag.slice(0, 2)).find((code) => code in WORDS);
+
+export const language = () => state.language ?? preferred ?? "en";
 
 /** A message's pieces. Each {name} becomes that fact, which may be an element; {name|one|many} agrees with a count. */
 export function say(key, facts = {}) {

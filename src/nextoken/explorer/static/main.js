@@ -1,5 +1,5 @@
 import { open } from "./actions.js";
-import { render } from "./dom.js";
+import { memo, render } from "./dom.js";
 import { frame } from "./frame.js";
 import { listen } from "./input.js";
 import { language, t } from "./language.js";
@@ -11,10 +11,14 @@ import { readLook, writeUrl } from "./url.js";
 const URL_MS = 120; // browsers limit how often an address may be rewritten
 let writing = 0;
 
-watch(() => {
-  document.documentElement.lang = language();
-  document.documentElement.dataset.theme = theme();
+const dress = memo((lang, shade) => {
+  document.documentElement.lang = lang;
+  document.documentElement.dataset.theme = shade;
   document.title = t("title");
+});
+
+watch(() => {
+  dress(language(), theme());
   render(document.getElementById("page"), frame());
   observeStages();
   clearTimeout(writing);

@@ -70,11 +70,14 @@ export function strip(values, label, describe = (index) => `[${index}] = ${numbe
   return h("canvas.strip", { role: "img", "aria-label": label, tip, paint: [paintVector, values, theme()] });
 }
 
+/** Tints come in steps too fine to see, so that the browser restyles only what visibly changes. */
+const shade = (share) => Math.round(share * 25) / 25;
+
 /** A cell's tint for a signed value. */
 export function tint(value, largest) {
   return {
     class: ["tinted", value < 0 && "negative"],
-    vars: { strength: Math.min(Math.abs(value) / (largest || 1), 1) },
+    vars: { strength: shade(Math.min(Math.abs(value) / (largest || 1), 1)) },
   };
 }
 
@@ -89,7 +92,7 @@ export function describe(facts) {
 /** A token in running text, tinted by a share from 0 to 1. */
 export function word(text, share, props, mark) {
   const [, space, rest] = visible(text).match(/^( ?)(.+)$/);
-  return [space, h("span.word.likely", { ...props, vars: { prob: share } }, rest, mark)];
+  return [space, h("span.word.likely", { ...props, vars: { prob: shade(share) } }, rest, mark)];
 }
 
 /** A generated token in running text: tinted by its probability, and marked when the model did not decide it. */

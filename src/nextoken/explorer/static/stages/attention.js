@@ -3,7 +3,7 @@
 import { change } from "../actions.js";
 import { ask, bytes } from "../api.js";
 import { need } from "../data.js";
-import { h } from "../dom.js";
+import { h, memo } from "../dom.js";
 import { percent, say, t } from "../language.js";
 import { paintAttention, theme } from "../paint.js";
 import { pass, state, tokens } from "../state.js";
@@ -86,19 +86,15 @@ function map(all, rows, span) {
   );
 }
 
+const passage = memo((all, row) => {
+  const weighted = ({ text }, index) => word(text, Math.sqrt(row[index]), { tip: () => percent(row[index]) });
+  return h("p.passage", {}, all.map(weighted));
+});
+
 function reading(all, row) {
-  const weighted = ({ text }, index) =>
-    word(text, Math.sqrt(row[index]).toFixed(2), { tip: () => percent(row[index]) });
   const most = row.indexOf(Math.max(...row));
-  return [
-    h("p.label", {}, t("attention.last")),
-    h("p.passage", {}, all.map(weighted)),
-    h(
-      "p.note.most",
-      {},
-      say("attention.most", { token: token(all[most].text), weight: percent(row[most]), position: most }),
-    ),
-  ];
+  const facts = { token: token(all[most].text), weight: percent(row[most]), position: most };
+  return [h("p.label", {}, t("attention.last")), passage(all, row), h("p.note.most", {}, say("attention.most", facts))];
 }
 
 function layerPicker() {

@@ -63,7 +63,7 @@ function prediction(step) {
     );
   return h(
     ".moved",
-    {},
+    { class: count > 0 && "compared" },
     h("p.label", {}, count ? t("heads.count", { count }) : t("heads.all-on")),
     h("ol.ranking", {}, shown.toSorted((a, b) => b.prob - a.prob).map(row)),
     count > 0 && !recording && h("button", { onclick: () => setOff([]) }, t("heads.restore")),

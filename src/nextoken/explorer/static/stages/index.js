@@ -25,7 +25,7 @@ function watcher(rootMargin) {
   return { names, observer: new IntersectionObserver(note, { rootMargin }) };
 }
 
-const seen = watcher("-100px 0px 0px 0px");
+const seen = watcher("-110px 0px -60px 0px");
 const central = watcher("-35% 0px -64% 0px");
 
 export function observeStages() {
@@ -47,7 +47,7 @@ export function reveal(name) {
 
 export function section({ name, view }, index, step, stepIsStale) {
   const ready = name === "prompt" || (step && state.prompt);
-  const { content, stale } = drawing(inSight(name), () => ready && view(step, inSight(name)));
+  const { content, stale } = drawing(name, inSight(name), () => ready && view(step, inSight(name)));
   const outdated = name !== "prompt" && (state.refusal || (state.failure && (stale || stepIsStale)));
   return h(
     "section",

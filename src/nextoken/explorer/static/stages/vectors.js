@@ -56,7 +56,7 @@ function view() {
   const embedding = card(
     "embedding",
     [h("span", {}, say("vectors.which", facts)), stepper],
-    vector("embedded", t("vectors.embedding", facts), seen.embedding),
+    vector(seen.place ? "embedded" : "embedded alone", t("vectors.embedding", facts), seen.embedding),
     seen.place && vector("placed", t(`vectors.${state.model.positions}`, facts), seen.place),
     seen.place && vector("summed", t("vectors.sum"), seen.sum),
     note(scale(t("negative"), t("positive"), "diverging")),

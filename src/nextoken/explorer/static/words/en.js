@@ -115,7 +115,6 @@ export const en = {
   "mixer.attention": "attention",
   "mixer.conv": "a short convolution over the last few tokens",
   "mixer.delta": "a running memory (the gated delta rule)",
-  "mixer.other": "another kind of mixer",
   "attention.title": "Attention: where each token looks",
   "attention.note":
     "Each row is one token sharing its attention among itself and the tokens before it. The hatched half is the causal mask: no token may see the future.",

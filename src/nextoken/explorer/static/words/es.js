@@ -114,7 +114,6 @@ export const es = {
   "mixer.attention": "atención",
   "mixer.conv": "una convolución corta sobre los últimos tokens",
   "mixer.delta": "una memoria que se va actualizando (la regla delta con compuerta)",
-  "mixer.other": "otro tipo de mezclador",
   "attention.title": "Atención: adónde mira cada token",
   "attention.note":
     "Cada fila es un token que reparte su atención entre sí mismo y los anteriores. La mitad rayada es la máscara causal: ningún token puede ver el futuro.",
