@@ -6,7 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
+from support.explorer import served
 
+import nextoken
 from bench.browser import explorer
 from nextoken.explorer.export import files
 from nextoken.explorer.questions import PROMPT_CHARACTERS
@@ -104,6 +106,16 @@ def test_a_damaged_address_falls_back(visit, toy_url):
     reader = visit(toy_url, **junk, token=99, rival=7, lang="xx", chat=1).go("loop")
     assert reader.texts(".node .spelling") == ["·a"]
     assert reader(".alert").count() == 0
+
+
+def test_a_page_left_open_does_not_mix_two_models(visit):
+    model = nextoken.load("toy")
+    with served(model) as address:
+        reader = visit(address)
+        reader.page.wait_for_selector("[aria-busy=true]", state="detached")
+        model.name = "another"  # as if the command had been started again with another -m
+        reader(".primary").click()
+        expect(reader(".failure")).to_contain_text("another model", **PATIENT)
 
 
 def test_a_stopped_server_is_reported_and_nothing_is_lost(visit):

@@ -42,7 +42,9 @@ def create_app(model: Model, host: str = "127.0.0.1", **guard: Any) -> ASGIApp:
 
     def add(name: str, kind: type, answer: Callable[[Lab, Any], Answer]) -> None:
         @app.post(f"/api/{name}")
-        def route(question: kind) -> Response:  # type: ignore[valid-type]
+        def route(question: kind, of: str | None = None) -> Response:  # type: ignore[valid-type]
+            if of not in (None, model.name):  # a page left open while the server was restarted
+                return JSONResponse({"refused": "model"})
             return JSONResponse(answer(lab, question))
 
     for name, (kind, answer) in ROUTES.items():

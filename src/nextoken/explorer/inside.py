@@ -61,7 +61,8 @@ def attention(lab: Lab, question: Maps) -> Answer:
 def unmasked(rows: Floats) -> Floats:
     """The last rows of one head's pattern, end to end, each up to its own position."""
     count, positions = rows.shape
-    return rows[np.tri(count, positions, positions - count, dtype=bool)]
+    kept: Floats = rows[np.tri(count, positions, positions - count, dtype=bool)]
+    return kept
 
 
 def packed_weights(weights: Floats) -> str:

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from nextoken.arrays import Array
 from nextoken.explorer.questions import Pass
 from nextoken.model import Model
@@ -53,4 +51,4 @@ def switched_off(off: Heads) -> dict[str, PatchFunction]:
 
 
 def packed(values: Array, dtype: str = "<f4") -> str:
-    return base64.b64encode(np.ascontiguousarray(values, dtype)).decode()
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()

@@ -42,7 +42,7 @@ class Choosing(Question):
         values = Sampling.resolve(1.0, seed=1) if sampling.greedy else sampling
         drawing = {name: getattr(values, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
         biases = {token: max(bias, -1e38) for token, bias in sampling.logit_bias.items()}  # JSON has no infinity
-        return cls(**(vars(sampling) | drawing | {"logit_bias": biases}), sample=not sampling.greedy)
+        return cls.model_validate(vars(sampling) | drawing | {"logit_bias": biases, "sample": not sampling.greedy})
 
     def resolve(self) -> Sampling:
         return Sampling.resolve(1.0, **(self.model_dump() | ({} if self.sample else {"temperature": 0})))

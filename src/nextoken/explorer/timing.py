@@ -24,7 +24,7 @@ def timing(lab: Lab, question: Timing) -> Answer:
 def _measure(lab: Lab, question: Timing, count: int, cache: bool) -> list[Answer]:
     """A tapped request is never guessed ahead, and one tapped from the start takes nothing from the prefix cache."""
     steps: list[Answer] = []
-    positions = 0
+    positions, began = 0, 0.0
 
     def computed(_: int, values: dict[str, Floats]) -> None:
         nonlocal positions

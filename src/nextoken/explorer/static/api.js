@@ -1,6 +1,7 @@
 // Every number on the page is an answer from the engine: asked for now, or recorded in a saved page.
 
 import { recording, replay } from "./recorded.js";
+import { state } from "./state.js";
 
 const REMEMBERED = 48;
 const answers = new Map();
@@ -16,7 +17,9 @@ export class Failure extends Error {
 
 export async function post(route, request) {
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(request) };
-  const response = await fetch(new URL(`api/${route}`, location.origin + location.pathname), options).catch(() => {
+  const address = new URL(`api/${route}`, location.origin + location.pathname);
+  if (state.model) address.searchParams.set("of", state.model.name);
+  const response = await fetch(address, options).catch(() => {
     throw new Failure("unreachable");
   });
   if (response.ok) return response;

@@ -41,6 +41,7 @@ export const en = {
 
   "error.unreachable":
     "The server does not answer. Start “nextoken explore” again, then try again. Your text and branches are kept.",
+  "error.model": "The server now runs another model. Reload the page to explore it.",
   "error.engine": "The engine refused: {message}",
   "error.tokens": "This prompt has {count} tokens, and the limit is {limit}. Shorten it; your text is kept.",
   "error.characters": "This prompt has {count} characters, and the limit is {limit}. Shorten it; your text is kept.",

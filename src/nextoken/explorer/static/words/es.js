@@ -39,6 +39,7 @@ export const es = {
 
   "error.unreachable":
     "El servidor no responde. Vuelve a ejecutar «nextoken explore» y reinténtalo. Tu texto y tus ramas siguen aquí.",
+  "error.model": "El servidor ejecuta ahora otro modelo. Recarga la página para explorarlo.",
   "error.engine": "El motor lo ha rechazado: {message}",
   "error.tokens": "Este texto tiene {count} tokens y el límite es de {limit}. Acórtalo; no se ha borrado nada.",
   "error.characters": "Este texto tiene {count} caracteres y el límite es de {limit}. Acórtalo; no se ha borrado nada.",
