@@ -78,6 +78,10 @@ def test_every_way_of_running_gives_the_same_bits(tiny, kind, precision):
     check(finish(model, guessed, rows))
     assert guessed.reply.drafted_tokens > NEW // 3
 
+    model = load(speculate=True)
+    model.warm()
+    check(run(model))
+
     model = load()
     preempted, rows = start(model)
     while not preempted.done:

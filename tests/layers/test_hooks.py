@@ -5,6 +5,7 @@ import pytest
 from support.tiny import assert_close, in_float64, random_ids
 
 import nextoken
+from nextoken.probes import attribution
 
 IDS = random_ids(90)
 
@@ -63,3 +64,12 @@ def test_a_sweep_equals_one_patched_run_for_each_cell(tiny, kind):
 
     logits = model.predict(IDS, patches={name: patch}).logits
     assert sweep.scores[1, 87] == pytest.approx(logits[5] - logits[6], abs=1e-5)
+
+
+def test_a_logit_difference_splits_into_parts_that_add_up(tiny):
+    model = nextoken.load(tiny("delta and experts"))
+    trace = model.trace(IDS, attribution.TAPS)
+    parts = model.why(trace, 5, 6).parts
+    assert sum(part.kind == "head" for part in parts) == 6
+    explained = sum(part.value for part in parts if part.kind != "rounding")
+    assert explained == pytest.approx(trace.logits[-1, 5] - trace.logits[-1, 6], abs=1e-3)

@@ -39,6 +39,9 @@ _MEANINGS = {
     "hook_post": "after the activation",
     "hook_mlp_out": "what the feed-forward adds to the stream",
     "hook_resid_post": "the stream, going out",
+    "conv.hook_z": "each channel's blend of the last few positions, gated",
+    "delta.hook_z": "what each head's matrix returns for the query",
+    "hook_expert_weights": "the share of each expert that the router chose",
 }
 
 
@@ -200,7 +203,8 @@ def _shape(run: Trace, name: str, positions: int) -> str:
 
 
 def _meaning(name: str) -> str:
-    return _MEANINGS.get(name.rpartition(".")[2], "")
+    parts = name.split(".")
+    return _MEANINGS.get(".".join(parts[-2:])) or _MEANINGS.get(parts[-1], "")
 
 
 def _numbers(row: Floats) -> str:

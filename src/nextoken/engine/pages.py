@@ -55,7 +55,7 @@ class PagePool:
     @property
     def held(self) -> int:
         """Pieces of memory that running sequences hold."""
-        return sum(shelf.held for shelf in self.shelves)
+        return sum(shelf.held for shelf in self.shelves if shelf.size != UNLIMITED)
 
     def capacity(self, whole: bool) -> int:
         """The positions that one sequence can reach, alone."""

@@ -147,8 +147,8 @@ def delta_rule(tile: Tile, head: DeltaHead, group: int) -> None:
 
     with when(start.equals(0)):
         state.store(start)
-        with loop(0, head.matrix_bytes, 4 * LANES) as at:
-            matrix.at(at).store(floats(0))
+        with loop(0, head.matrix_bytes, 4 * LANES) as offset:
+            matrix.at(offset).store(floats(0))
     reached = state.load(I64)
     certain = maximum(segment["certain"], reached)
 
