@@ -74,10 +74,16 @@ def theirs(lens, given: Inputs) -> Work:
         copied, rows, layers = source_stream(), [], lens.cfg.n_layers
         own = torch.eye(prompt.shape[1], dtype=torch.bool)[:, :, None]
         direction = lens.W_U[:, given.token] - lens.W_U[:, given.other]
-        for layer in range(layers):
-            name = f"blocks.{layer}.hook_resid_pre"
-            stream = lens(torch.where(own, copied[name], plain[name]), start_at_layer=layer, stop_at_layer=layers)
+
+        def read_and_stop(stream, hook) -> None:
             rows.append(lens.ln_final(stream[:, -1:])[:, 0] @ direction)
+            raise StopIteration
+
+        with lens.hooks([(f"blocks.{layers - 1}.hook_resid_post", read_and_stop)]):
+            for layer in range(layers):
+                name = f"blocks.{layer}.hook_resid_pre"
+                with suppress(StopIteration):
+                    lens(torch.where(own, copied[name], plain[name]), start_at_layer=layer)
         return torch.stack(rows).numpy()
 
     def steered() -> np.ndarray:

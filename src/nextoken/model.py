@@ -201,13 +201,14 @@ class Model:
         *,
         hook: str = "hook_resid_pre",
         over: Literal["positions", "heads"] = "positions",
+        memory_limit: int | None = None,
     ) -> probes.Sweep:
         """Activation patching: run `prompt` with `hook` copied from the run of `source`, for each layer and position.
 
         Each run is scored by the logit of `token` less that of `other`, or without `other` by its log-probability.
         """
         requests = self._reading(prompt, None), self._reading(source, None)
-        return probes.run_sweep(self.checkpoint, self.engine, *requests, token, other, hook, over)
+        return probes.run_sweep(self.checkpoint, self.engine, *requests, token, other, hook, over, memory_limit)
 
     def warm(self) -> None:
         """Prepare now the draft model that speculation would otherwise prepare in the background."""

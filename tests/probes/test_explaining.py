@@ -157,6 +157,13 @@ def test_runs_part_where_their_replies_do(load, change):
     assert max(step.kl_adjusted for step in result.steps) > 1e-3
 
 
+def test_a_comparison_that_cannot_fit_is_refused(toy, monkeypatch):
+    monkeypatch.setattr("nextoken.backends.memory.available", lambda: 1000)
+    monkeypatch.setattr("nextoken.probes.comparison.SMALL", 0)
+    with pytest.raises(nextoken.CapacityError, match="Lower max_tokens"):
+        toy.compare("a", max_tokens=2000)
+
+
 def test_other_vocabularies_cannot_be_compared(model, toy):
     with pytest.raises(nextoken.OptionError, match="different vocabularies"):
         model.compare([1], other=toy)

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from nextoken.arrays import Array, Floats
+from nextoken.backends import memory
 from nextoken.engine import Reply, Request
-from nextoken.errors import OptionError
-from nextoken.probes.requests import PatchedRequestMaker
+from nextoken.errors import CapacityError, OptionError
+from nextoken.probes.requests import PatchedRequestMaker, reach
+from nextoken.probes.tracing import SMALL
 from nextoken.request import Prompt
 from nextoken.sampling import Sampler, Sampling
 from nextoken.streaming import replies
@@ -49,6 +51,12 @@ def compare_runs(
         raise OptionError("The two models have different vocabularies, so their tokens cannot be compared.", "other")
     first, second = _requests(makers, ids, own, shared)
 
+    size = 4 * tokenizer.size * (reach(engines[0], first) - len(ids))
+    if size > SMALL and size > (free := memory.available()):
+        raise CapacityError(
+            f"The first run's logits may need {memory.show(size)} and {memory.show(free)} is available. "
+            "Lower max_tokens."
+        )
     chosen: list[tuple[int, Floats]] = []
     first.on_choice = lambda _, logits, token: chosen.append((token, logits[: tokenizer.size].copy()))
     runs = [next(replies(engine, [request])) for engine, request in zip(engines, (first, second), strict=True)]

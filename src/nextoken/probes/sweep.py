@@ -73,6 +73,7 @@ def run_sweep(
     other: int | str | None,
     hook: str,
     over: Literal["positions", "heads"],
+    memory_limit: int | None,
 ) -> Sweep:
     if over not in ("positions", "heads"):
         raise OptionError(f"over must be 'positions' or 'heads', not {over!r}.", "over")
@@ -95,8 +96,8 @@ def run_sweep(
     if over == "heads" and (len(shapes) > 1 or shapes == {()}):
         raise OptionError(f"{hook} has no axis of heads. Use a hook that has, such as attn.hook_z.", "hook")
     entries = [f"blocks.{layer}.hook_resid_pre" for layer in layers]
-    source = take_trace(checkpoint, engine, source_request, names, logits="last")
-    base = take_trace(checkpoint, engine, request, [*names, *entries], logits="last")
+    source = take_trace(checkpoint, engine, source_request, names, logits="last", memory_limit=memory_limit)
+    base = take_trace(checkpoint, engine, request, [*names, *entries], logits="last", memory_limit=memory_limit)
 
     columns = source.tokens if over == "positions" else list(map(str, range(shapes.pop()[0])))
     baseline = score(base.logits[-1])
