@@ -26,7 +26,7 @@ def test_the_page_describes_the_model(visit, tmp_path, kind):
     save_page(model, TEXT, tmp_path / "run.html", max_tokens=1)
     with served(model) as address:
         reader = visit(address, text=TEXT, layer=0).go("blocks")
-        reader.page.wait_for_selector("[aria-busy=true]", state="detached")
+        reader.rest()
         assert phrase in reader.text("main")
         reader.shows(".lens .figure", model.lens(TEXT).probs[1:].max(1))
 

@@ -1,6 +1,5 @@
 """Language, theme, keyboard, small screens, and what happens when something goes wrong."""
 
-import json
 import re
 from urllib.parse import urlsplit
 
@@ -67,7 +66,7 @@ def test_a_phone_needs_no_sideways_scrolling(visit, toy_url, locale):
     reader = visit(toy_url, {"viewport": {"width": 360, "height": 740}, "locale": locale}, set="1_0.8_3_0.9_1.1_1")
     reader.generate(3)
     reader.go("cache").page.wait_for_selector(".timing")
-    reader.page.wait_for_selector("[aria-busy=true]", state="detached")
+    reader.rest()
     assert reader.page.evaluate("document.documentElement.scrollWidth") == 360
     expect(reader(".primary")).to_be_in_viewport()
 
@@ -112,7 +111,7 @@ def test_a_page_left_open_does_not_mix_two_models(visit):
     model = nextoken.load("toy")
     with served(model) as address:
         reader = visit(address)
-        reader.page.wait_for_selector("[aria-busy=true]", state="detached")
+        reader.rest()
         model.name = "another"  # as if the command had been started again with another -m
         reader(".primary").click()
         expect(reader(".failure")).to_contain_text("another model", **PATIENT)
@@ -122,6 +121,7 @@ def test_a_stopped_server_is_reported_and_nothing_is_lost(visit):
     with explorer("-m", "toy") as address:
         reader = visit(address)
         reader.generate()
+        reader.rest()
     assert not reader.problems
     reader("textarea").fill("Explain RAG is")
     expect(reader(".failure")).to_contain_text("The server does not answer", **PATIENT)
@@ -132,6 +132,6 @@ def test_a_stopped_server_is_reported_and_nothing_is_lost(visit):
         reader.press("Try again")
         expect(reader(".failure")).to_have_count(0)
         assert reader.texts(".chip .id") == ["0", "1", "2"]
-        assert all("net::ERR_" in problem for problem in reader.problems), json.dumps(reader.problems)
+        assert all("net::ERR_" in problem for problem in reader.problems), reader.problems
         reader.page.close()
     reader.problems.clear()

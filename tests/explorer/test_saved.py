@@ -88,7 +88,7 @@ def test_tokens_are_text_live_and_saved(visit, tmp_path):
     with served(model) as address:
         for reader in (visit(address, text="".join(markup)), visit((tmp_path / "run.html").as_uri(), OFFLINE)):
             reader.generate()
-            reader.page.wait_for_selector("[aria-busy=true]", state="detached")
+            reader.rest()
             assert reader.texts(".chip .spelling")[:3] == list(map(spelled, markup))
             assert reader("body :is(script, img)").count() == 0
             assert reader.page.evaluate("window.ran") is None

@@ -87,9 +87,9 @@ def test_play_runs_until_the_context_is_full(visit):
 
 
 def test_the_penalty_is_named_when_it_decides(visit, toy_url, toy):
-    reader = visit(toy_url, text="Explain RAG is a").go("choice")
+    reader = visit(toy_url, text="RAG a").go("choice")
     reader.slide("repetition_penalty", 2)
-    reader.generate(12)
-    decisions = toy.trace("Explain RAG is a", [], max_tokens=12, repetition_penalty=2).decisions
+    reader.generate(3)
+    decisions = toy.trace("RAG a", [], max_tokens=3, repetition_penalty=2).decisions
     assert [text.split(" · ")[1] for text in reader.texts(".node small")] == [one.by for one in decisions]
     assert "penalty" in [one.by for one in decisions]

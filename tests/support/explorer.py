@@ -58,6 +58,10 @@ class Reader:
         """Until the stage in sight is up to date."""
         self.page.wait_for_selector(f"#page:has(.dock[aria-busy=false]) #{self.stage}[aria-busy=false]")
 
+    def rest(self):
+        """Until every stage is."""
+        self.page.wait_for_selector("[aria-busy=true]", state="detached")
+
     def go(self, stage):
         self.stage = stage
         self(f"#{stage}").evaluate("node => node.scrollIntoView()")

@@ -17,7 +17,7 @@ let timer = 0;
  * so a step costs only what is on the screen.
  */
 export function drawing(name, inSight, view) {
-  if (!inSight && !quiet) return { content: drawn.get(name), stale: true };
+  if (!inSight && !quiet && !state.failure) return { content: drawn.get(name), stale: true };
   stale = false;
   drawn.set(name, h(".contents", {}, view()));
   return { content: drawn.get(name), stale };

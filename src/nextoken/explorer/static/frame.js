@@ -43,7 +43,7 @@ function opening(step) {
   const lead = t(recording ? "lead.saved" : "lead");
   return h(
     "section",
-    { id: "opening", class: state.refusal && "outdated", "aria-busy": stale },
+    { id: "opening", class: state.refusal && "outdated", "aria-busy": stale && !state.failure },
     h("header", {}, h("h1", {}, t("heading")), h("p", {}, lead)),
     content,
   );

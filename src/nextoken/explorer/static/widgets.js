@@ -54,6 +54,11 @@ export function scale(low, high, kind) {
   return h("span.scale", {}, low, h("span.ramp", { class: kind }), high);
 }
 
+/** For `paint`: keep the newest tokens of a scrolling box in view. */
+export function showEnd(box) {
+  requestAnimationFrame(() => box.scrollTo(0, box.scrollHeight));
+}
+
 /** A group that takes one Tab stop, and arrow keys within. */
 export const roving = (label, columns) => ({ role: "group", "aria-label": label, "data-roving": columns ?? 0 });
 

@@ -55,7 +55,7 @@ export function section({ name, view }, index, step, stepIsStale) {
       id: name,
       tabindex: -1,
       class: outdated && "outdated",
-      "aria-busy": stale || stepIsStale,
+      "aria-busy": (stale || stepIsStale) && !state.failure,
       "aria-labelledby": `${name}-title`,
     },
     h(

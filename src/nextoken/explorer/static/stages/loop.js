@@ -4,7 +4,7 @@ import { advance, canTake, goTo, stopped } from "../actions.js";
 import { h } from "../dom.js";
 import { percent, t } from "../language.js";
 import { lineTo, ROOT, state } from "../state.js";
-import { card, describe, generated, MARKS, more, note, roving, scale, spelled, visible } from "../widgets.js";
+import { card, describe, generated, MARKS, more, note, roving, scale, showEnd, spelled, visible } from "../widgets.js";
 import { why } from "./why.js";
 
 const TAIL = 60; // tokens of the prompt before the reply
@@ -28,7 +28,12 @@ function passage(step) {
   return card(
     "story",
     null,
-    h("p.passage.large", {}, h("span.given", {}, tokens.length > TAIL && "… ", given.join("")), words),
+    h(
+      "p.passage.large",
+      { paint: [showEnd, state.at] },
+      h("span.given", {}, tokens.length > TAIL && "… ", given.join("")),
+      words,
+    ),
     split && note(t("loop.reads", { text: step.reply })),
     h("p.aside.stop-reason", { role: "status" }, stopped() && t(`stop.${stopped()}`, state.model.limits)),
     h(

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { explain, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { state, tokens } from "../state.js";
-import { card, more, note, roving, segmented, spelled } from "../widgets.js";
+import { card, more, note, roving, segmented, showEnd, spelled } from "../widgets.js";
 
 export const selectedPosition = (count) => Math.min(state.position ?? count, count - 1);
 
@@ -45,6 +45,7 @@ function editor() {
 }
 
 function modeNote() {
+  if (state.prompt?.tokens.at(-1).text === " ") return "prompt.space";
   if (!state.model.chat) return "prompt.no-template";
   return state.chat ? "prompt.chat-note" : "prompt.raw-note";
 }
@@ -67,7 +68,11 @@ function chips() {
   return card(
     "tokens",
     t("prompt.count", { count: all.length }),
-    h(".chips", { ...roving(t("prompt.name")), class: all.length > 24 && "many" }, all.map(chip)),
+    h(
+      ".chips",
+      { ...roving(t("prompt.name")), class: all.length > 24 && "many", paint: [showEnd, all.length] },
+      all.map(chip),
+    ),
     note(t("prompt.hint")),
   );
 }

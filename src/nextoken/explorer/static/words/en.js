@@ -52,7 +52,7 @@ export const en = {
   "overview.prompt": "the end of the text",
   "overview.vectors": "a vector for each",
   "overview.blocks": "stronger where a block changes it more",
-  "overview.scores": "only the last vector is scored",
+  "overview.scores": "only the last vector",
   "overview.choice": "the model’s probabilities",
   "overview.change": "Block {layer} changes the vector of {token} by {size}, on a scale from 0 to 1",
 
@@ -68,8 +68,10 @@ export const en = {
   "prompt.raw-note": "The model continues the text exactly as it stands.",
   "prompt.chat-note":
     "A template wraps your message in special tokens that mark whose turn it is. The model still only continues the text.",
+  "prompt.space":
+    "Your text ends in a space. Most tokens bring their own, so the model sees a lone space as odd, and its guesses change.",
   "prompt.no-template": "This model has no chat template: it continues the text exactly as it stands.",
-  "prompt.words": "The toy model knows only these words: {words}",
+  "prompt.words": "The toy model has random weights, and only these words: {words}",
   "prompt.count": "{count} {count|token|tokens}",
   "prompt.hint": "A dot stands for a space. Click a token to follow it in the next stage.",
   "prompt.more.ask": "Why pieces, and not words?",

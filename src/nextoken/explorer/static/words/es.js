@@ -50,7 +50,7 @@ export const es = {
   "overview.prompt": "el final del texto",
   "overview.vectors": "un vector por token",
   "overview.blocks": "más intenso donde un bloque lo cambia más",
-  "overview.scores": "solo se usa el último vector",
+  "overview.scores": "solo el último vector",
   "overview.choice": "las probabilidades del modelo",
   "overview.change": "El bloque {layer} cambia el vector de {token} en {size}, en una escala de 0 a 1",
 
@@ -66,8 +66,10 @@ export const es = {
   "prompt.raw-note": "El modelo continúa el texto tal como está.",
   "prompt.chat-note":
     "Una plantilla envuelve tu mensaje en tokens especiales que marcan a quién le toca hablar. El modelo se sigue limitando a continuar el texto.",
+  "prompt.space":
+    "Tu texto acaba en un espacio. Casi todos los tokens traen el suyo, así que al modelo le extraña uno suelto y cambia sus apuestas.",
   "prompt.no-template": "Este modelo no tiene plantilla de chat: continúa el texto tal como está.",
-  "prompt.words": "El modelo de juguete solo conoce estas palabras: {words}",
+  "prompt.words": "El modelo de juguete tiene pesos aleatorios y solo estas palabras: {words}",
   "prompt.count": "{count} {count|token|tokens}",
   "prompt.hint": "Cada punto representa un espacio. Pulsa un token para seguirlo en la próxima etapa.",
   "prompt.more.ask": "¿Por qué fragmentos y no palabras?",
