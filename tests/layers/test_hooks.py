@@ -70,6 +70,6 @@ def test_a_logit_difference_splits_into_parts_that_add_up(tiny):
     model = nextoken.load(tiny("delta and experts"))
     trace = model.trace(IDS, attribution.TAPS)
     parts = model.why(trace, 5, 6).parts
-    assert sum(part.kind == "head" for part in parts) == 6
+    assert sum(part.kind == "head" for part in parts) == 3 * 6  # delta layers have heads too
     explained = sum(part.value for part in parts if part.kind != "rounding")
     assert explained == pytest.approx(trace.logits[-1, 5] - trace.logits[-1, 6], abs=1e-3)
