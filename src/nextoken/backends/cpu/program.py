@@ -1,13 +1,13 @@
 """One plan, ready to run: its table, and the Python that goes before, between and after the native calls."""
 
-import struct
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from nextoken import plan as p
-from nextoken.arrays import Array, Floats
+from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.batch import Batch
@@ -25,13 +25,16 @@ KEEP_BYTES = 96 << 20  # an arena that one large step needed is given back once 
 class Arena:
     """The memory for a step's buffers. Programs take turns in it."""
 
+    holder: Table | None = None  # whose layout the views below follow
+    logits: Floats
+    words: memoryview
+
     def __init__(self) -> None:
-        self.memory, self.address = reserve(0), 0
+        self.memory = reserve(0)
 
     def fit(self, size: int) -> None:
         if size > len(self.memory) or len(self.memory) > max(KEEP_BYTES, 8 * size):
-            memory = reserve(size)
-            self.memory, self.address = memory, memory.ctypes.data  # together, whenever Ctrl-C comes
+            self.memory = reserve(size)
 
 
 class Program:
@@ -55,18 +58,21 @@ class Program:
                 count += 1
         self._stretches.append((count, None))
         self._last_reader = {name: op for op in self._plan.ops for name in op.inputs if name not in self._plan.taps}
-        self._counts = np.zeros(len(Domain), np.int64)
-        self._counts_address = self._counts.ctypes.data
+        counts = np.zeros(len(Domain), np.int64)
+        self._counts, self._counts_address = counts.data.cast("B").cast("q"), counts.ctypes.data
         self._capacities: list[int] = []
-        self._bound = 0  # the arena's address when the table was last bound; 0 while it is being bound
+        self._bound: tuple[int, list[int]] | None = None  # the arena's address and the capacities that the table has
 
     def run(self, backend: Backend, segments: Sequence[Segment], batch: Batch) -> list[Output]:
-        self._bind(batch.counts)
-        memory = self._arena.memory.data
-        for buffer, words in zip(self._tables, batch.tables, strict=True):
+        # Each step's weights push Python itself out of the processor's cache, so every line here is dear.
+        arena = self._arena
+        capacities = [1 << (count - 1 | 15).bit_length() if count else 16 for count in batch.counts]
+        if arena.holder is not self._table or capacities != self._capacities:
+            self._bind(capacities)
+        for start, words in zip(self._table_starts, batch.tables, strict=True):
             if words:
-                struct.pack_into(f"{len(words)}q", memory, self._start(buffer), *words)
-        struct.pack_into(f"{len(Domain)}q", self._counts.data, 0, *batch.counts)
+                arena.words[start : start + len(words)] = array("q", words)
+        self._counts[:] = array("q", batch.counts)
         on_host: dict[str, list[Floats]] = {}
         for op in self._given:
             self._on_host(op, backend, segments, on_host)
@@ -78,35 +84,45 @@ class Program:
             if work:
                 self._on_host(work.op, backend, segments, on_host)
 
-        outputs = [Output(logits, {}) for logits in self._rows(p.LOGITS, segments)]
+        outputs, first = [], 0
+        for segment in segments:
+            outputs.append(Output(arena.logits[first : first + segment.outputs], {}))
+            first += segment.outputs
         for name in self._plan.taps:
             values = on_host.get(name) or [rows.copy() for rows in self._rows(name, segments)]
             for output, value in zip(outputs, values, strict=True):
                 output.taps[name] = value
         return outputs
 
-    def _bind(self, counts: Sequence[int]) -> None:
-        capacities = [1 << (count - 1 | 15).bit_length() if count else 16 for count in counts]
-        if capacities != self._capacities:
-            starts = [0, *accumulate(rows * size for rows, size in zip(capacities, self._row_bytes, strict=True))]
-            self._capacities, self._starts, self._bound = capacities, starts, 0
-        self._arena.fit(self._starts[-1])
-        if self._bound != (address := self._arena.address):
-            self._bound = 0
+    def _bind(self, capacities: list[int]) -> None:
+        """Lay the buffers out in the arena, with room for so many rows of each domain."""
+        arena, bound = self._arena, self._bound
+        arena.holder = self._bound = None  # until all is done, in case of an interrupt
+        self._capacities = capacities
+        self._starts = [0, *accumulate(rows * size for rows, size in zip(capacities, self._row_bytes, strict=True))]
+        arena.fit(self._starts[-1])
+        address = arena.memory.ctypes.data
+        if bound != (address, capacities):
             self._table.bind([address + start for start in self._starts], capacities)
-            self._bound = address
+        self._table_starts = [self._start(buffer) // 8 for buffer in self._tables]
+        arena.logits, arena.words = self._view(p.LOGITS), arena.memory.data.cast("q")
+        arena.holder, self._bound = self._table, (address, capacities)
 
     def _start(self, buffer: Buffer) -> int:
         return self._starts[buffer.domain] + buffer.offset * self._capacities[buffer.domain]
 
+    def _view(self, name: str) -> Floats:
+        buffer = self._buffers[name]
+        rows = self._capacities[buffer.domain]
+        size, strides = (rows, buffer.row_bytes // 4), (buffer.stride, 4)
+        whole: Floats = np.ndarray(size, np.float32, self._arena.memory, self._start(buffer), strides)
+        return whole.reshape(rows, *self._plan.named[name].shape)
+
     def _rows(self, name: str, segments: Sequence[Segment]) -> list[Floats]:
         """Each segment's rows of a value, as views."""
-        buffer, shape = self._buffers[name], self._plan.named[name].shape
-        picked = buffer.domain == Domain.PICKED
+        picked = self._buffers[name].domain == Domain.PICKED
         bounds = [0, *accumulate(segment.outputs if picked else len(segment.ids) for segment in segments)]
-        size, strides = (bounds[-1], buffer.row_bytes // 4), (buffer.stride, 4)
-        whole: Array = np.ndarray(size, np.float32, self._arena.memory, self._start(buffer), strides)
-        whole = whole.reshape(bounds[-1], *shape)
+        whole = self._view(name)
         return [whole[start:stop] for start, stop in pairwise(bounds)]
 
     def _on_host(self, op: p.Op, backend: Backend, segments: Sequence[Segment], known: dict[str, list[Floats]]) -> None:
