@@ -1,6 +1,7 @@
 """How weights, activations and the cache lie in memory. Packing code and kernels both take their offsets from here."""
 
 from dataclasses import dataclass
+from math import prod
 
 from nextoken.backends.base import PAGE
 from nextoken.weights import Grid
@@ -119,6 +120,14 @@ class Quantised:
 
 
 Format = Dense | Quantised
+
+
+def weight_bytes(shape: tuple[int, ...], form: Format | None) -> tuple[int, int]:
+    """Bytes for a weight's numbers, and for its balance. Without a format it is flat float32."""
+    if form is None:
+        return 4 * round_up(prod(shape), ROTATION), 0
+    balance = 4 * round_up(shape[1], ROTATION) if isinstance(form, Quantised) and form.rotated else 0
+    return round_up(shape[0], PANEL) // PANEL * form.panel_bytes(shape[1]), balance
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,16 @@ import xxhash
 
 from nextoken import diskcache
 from nextoken.backends.base import Progress
-from nextoken.backends.cpu.formats import choose_formats
+from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.layouts import Dense, Format
 from nextoken.backends.cpu.store import Store
 from nextoken.plan import Plan
 from nextoken.weights import Weights
 
-_SOURCES = ("layouts.py", "packing.py", "quantisers.py", "store.py")  # the files that decide the packed bytes
+# The files that decide the packed bytes, and those that also do when they are calibrated.
+_PACKING = ("layouts.py", "packing.py", "quantisers.py", "store.py", "kernels/rounding.py")
+_CALIBRATION = ("calibration.py", "moments.py", "rehearsal.py")
 
 
 @overload
@@ -45,26 +47,32 @@ def prepare_store(
     An exception from `progress` abandons the work.
     """
     formats = choose_formats(plan, weights, precision)
-    store, file = Store(plan, formats, isa), _cache_file(plan, weights, formats, precision)
+    calibrated = precision == "q4" and not is_quantised(weights)
+    recipe = _source_digest(_PACKING), (_source_digest(_CALIBRATION), isa.name) if calibrated else None
+    store, file = Store(plan, formats, isa), _cache_file(plan, weights, formats, precision, recipe)
     if file and diskcache.read_into(file, [store.memory.data]):
         return store
     if cached_only:
         return None
     store = Store(plan, formats, isa)  # a damaged file leaves rubbish behind
     store.fill(weights, threads, progress)
+    if calibrated:
+        from nextoken.backends.cpu.calibration import Calibration  # it runs a back end, whose draft comes from here
+
+        Calibration(plan, weights, store, isa, threads, progress).run()
     if file:
         diskcache.write(file, [store.memory.data])
     return store
 
 
-def _cache_file(plan: Plan, weights: Weights, formats: Mapping[str, Format], label: str) -> Path | None:
+def _cache_file(plan: Plan, weights: Weights, formats: Mapping[str, Format], label: str, recipe: object) -> Path | None:
     """Dense weights are not cached: packing them is as quick as reading a copy."""
     if weights.fingerprint is None or all(isinstance(form, Dense) for form in formats.values()):
         return None
-    key = weights.fingerprint, list(formats.items()), list(plan.weights.items()), _source_digest()
+    key = weights.fingerprint, list(formats.items()), list(plan.weights.items()), recipe
     return diskcache.path("weights", re.sub(r"\W+", "-", label), *key)
 
 
 @cache
-def _source_digest() -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES))
+def _source_digest(files: tuple[str, ...]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join((Path(__file__).parent / name).read_bytes() for name in files))

@@ -1,8 +1,8 @@
 """A model's weights, packed for the kernels in one block of memory, in the order in which a step reads them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -12,11 +12,21 @@ from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Progress
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.kernels.panels import embed
-from nextoken.backends.cpu.layouts import PANEL, ROTATION, TOKEN_FIELDS, Dense, Format, Quantised, round_up
+from nextoken.backends.cpu.layouts import (
+    PANEL,
+    ROTATION,
+    TOKEN_FIELDS,
+    Dense,
+    Format,
+    Quantised,
+    round_up,
+    weight_bytes,
+)
 from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.packing import pack_codes, pack_dense
-from nextoken.backends.cpu.quantisers import plain_balance, round_weights
+from nextoken.backends.cpu.quantisers import Feedback, plain_balance, round_weights
 from nextoken.backends.cpu.table import run_once
+from nextoken.backends.cpu.tasks import run_tasks
 from nextoken.weights import Codes, Tensor, Weights
 
 CHUNK = 1 << 18  # weights that one thread reads and packs at a time
@@ -39,7 +49,7 @@ class Matrix:
         return isinstance(self.form, Quantised) and self.form.rotated
 
     def chunks(self) -> Iterator[tuple[int, int]]:
-        step = round_up(CHUNK // self.width + 1, PANEL)
+        step = round_up(CHUNK // self.width + 1, ROTATION)
         return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def put(self, start: int, rows: Array | Codes) -> None:
@@ -53,16 +63,8 @@ class Matrix:
             pack_dense(self.form, rows, out)
 
 
-def _sizes(shape: tuple[int, ...], form: Format | None) -> tuple[int, int]:
-    """Bytes for a weight's numbers, and for its balance."""
-    if form is None:
-        return 4 * round_up(prod(shape), ROTATION), 0
-    balance = 4 * round_up(shape[1], ROTATION) if isinstance(form, Quantised) and form.rotated else 0
-    return round_up(shape[0], PANEL) // PANEL * form.panel_bytes(shape[1]), balance
-
-
 def packed_bytes(plan: p.Plan, formats: Mapping[str, Format]) -> int:
-    return sum(sum(_sizes(shape, formats.get(name))) for name, shape in plan.weights.items())
+    return sum(sum(weight_bytes(shape, formats.get(name))) for name, shape in plan.weights.items())
 
 
 class Store:
@@ -76,7 +78,7 @@ class Store:
         rest = self.memory
         for name in sorted(plan.weights, key=lambda name: name == "embed"):  # a tied head is read last
             shape, form = plan.weights[name], formats.get(name)
-            numbers, balance = _sizes(shape, form)
+            numbers, balance = weight_bytes(shape, form)
             if form is None:
                 self._vectors[name] = rest[:numbers].view(np.float32)
             else:
@@ -99,34 +101,27 @@ class Store:
         run_once(embed(matrix.form, "id"), self._isa, len(rows), matrix.width, out, *places)
         return np.ascontiguousarray(out[:, : matrix.width])
 
-    def fill(
-        self,
-        weights: Weights,
-        threads: int,
-        progress: Progress | None = None,
-        skip: Callable[[str], bool] = lambda _: False,
-    ) -> None:
+    def fill(self, weights: Weights, threads: int, progress: Progress | None = None) -> None:
+        """Pack every weight, knowing nothing of its inputs."""
         for name, vector in self._vectors.items():
             values = weights.tensors[name].floats().reshape(-1)
             vector[: len(values)] = values
-        tasks = []
-        for name, matrix in self.matrices.items():
-            if not skip(name):
-                if matrix.rotated:
-                    matrix.balance[:] = plain_balance(matrix.width)
-                tasks += [(matrix, weights.tensors[name], *chunk) for chunk in matrix.chunks()]
-        pool = ThreadPoolExecutor(threads)
-        try:
-            for done, _ in enumerate(pool.map(lambda task: self._pack(*task), tasks), 1):
-                if progress:
-                    progress("Preparing weights", done, len(tasks))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        tasks = [task for name in self.matrices for task in self.packing(name, weights.tensors[name])]
+        run_tasks(tasks, threads, lambda done: progress("Preparing weights", done, len(tasks)) if progress else None)
 
-    def _pack(self, matrix: Matrix, tensor: Tensor, start: int, stop: int) -> None:
+    def packing(
+        self, name: str, tensor: Tensor, balance: Floats | None = None, feedback: Sequence[Feedback] = ()
+    ) -> list[Callable[[], None]]:
+        """Tasks that between them write a matrix."""
+        matrix = self.matrices[name]
+        if matrix.rotated:
+            matrix.balance[:] = plain_balance(matrix.width) if balance is None else balance
+        return [partial(self._pack, matrix, tensor, feedback, *chunk) for chunk in matrix.chunks()]
+
+    def _pack(self, matrix: Matrix, tensor: Tensor, feedback: Sequence[Feedback], start: int, stop: int) -> None:
         form = matrix.form
         if isinstance(form, Quantised) and form.rotated:
-            matrix.put(start, round_weights(tensor.floats(start, stop), form.grid, matrix.balance, self._isa))
+            matrix.put(start, round_weights(tensor.floats(start, stop), form.grid, matrix.balance, self._isa, feedback))
         else:
             as_stored = tensor.stored == (form.grid if isinstance(form, Quantised) else form.dtype)
             matrix.put(start, tensor.read(start, stop) if as_stored else tensor.floats(start, stop))
