@@ -10,19 +10,18 @@ import numpy as np
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Progress
+from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.kernels.panels import embed
 from nextoken.backends.cpu.layouts import (
     PANEL,
     ROTATION,
     TOKEN_FIELDS,
-    Dense,
     Format,
     Quantised,
     round_up,
     weight_bytes,
 )
-from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.packing import pack_codes, pack_dense
 from nextoken.backends.cpu.quantisers import Feedback, plain_balance, round_weights
 from nextoken.backends.cpu.table import run_once

@@ -61,7 +61,7 @@ def add_products(tile: Tile) -> None:
 
 @kernel
 def factorise(tile: Tile) -> None:
-    """Replace a symmetric matrix M with the upper triangular R for which RᵀR = QᵀMQ. Q repeats `turn` down its diagonal.
+    """Replace a symmetric M with the upper triangular R for which RᵀR = QᵀMQ. Q repeats `turn` down its diagonal.
 
     The blocks are indexed [column, row], and only those on and above the diagonal are touched. Below the diagonal
     within a block, the result is rubbish.
