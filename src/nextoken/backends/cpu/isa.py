@@ -71,6 +71,10 @@ def _has_arm_dot_product() -> bool:
 
 def choose() -> Isa:
     """The best one, unless NEXTOKEN_ISA names another."""
+    triple = llvm.get_process_triple()
+    if triple.startswith(("arm64", "aarch64")) and "windows" in triple:  # LLVM aborts there on aligned stack frames
+        message = "The cpu back end cannot compile for Windows on Arm. Use WSL, an x64 Python, or backend='reference'."
+        raise OptionError(message, "backend")
     wanted = os.environ.get("NEXTOKEN_ISA")
     for isa in runnable():
         if not wanted or isa.name == wanted:
