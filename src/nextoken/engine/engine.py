@@ -29,7 +29,8 @@ class Engine:
         logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
         self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate else None
-        self._turn = threading.Condition()
+        self._lock = threading.RLock()  # taken directly: a Condition's `with` is Python code, which Ctrl-C can break
+        self._turn = threading.Condition(self._lock)
         self._driver: int | None = None  # the thread that is inside a step
 
     @property
@@ -49,10 +50,10 @@ class Engine:
         """Stop its work and free its pages: now, or at the end of the step under way."""
         if not sequence.done:
             sequence.cancelled = True
-            with self._turn:
+            with self._lock:
                 if self._driver is None:
-                    self._driver = threading.get_ident()  # a collected stream may cancel from inside the sweep
-                    self._end_turn()
+                    with self:  # ending a turn sweeps; a collected stream may cancel from inside that sweep
+                        pass
 
     def pieces(self, sequence: Sequence) -> Generator[Piece, None, None]:
         """Drive the engine until the sequence is done. Leaving early cancels it."""
@@ -71,46 +72,48 @@ class Engine:
 
     def step(self) -> None:
         """Advance every running sequence, or wait while another thread does."""
-        with self._turn:
-            if self._driver is not None:
-                self._wait()
-                return
-            self._driver = threading.get_ident()
+        self._refuse_reentry()
         try:
+            with self._lock:
+                if self._driver is not None:
+                    self._turn.wait()
+                    return
+                self._driver = threading.get_ident()
             groups: dict[Edits, list[tuple[Sequence, int]]] = {}
             for sequence, count in self.scheduler.schedule():
                 groups.setdefault(sequence.edits, []).append((sequence, count))
             for edits, batch in groups.items():
                 self._run(edits, batch)
-        except BaseException:
+            self._end_turn()
+        except BaseException:  # Ctrl-C can come at any point, also while the turn is being taken or ended
             self._abandon()
             raise
-        finally:
-            self._end_turn()
 
     def __enter__(self) -> "Engine":
         """Keep other threads from stepping, so as to use the back end and the page pool directly."""
-        with self._turn:
+        self._refuse_reentry()
+        with self._lock:
             while self._driver is not None:
-                self._wait()
+                self._turn.wait()
             self._driver = threading.get_ident()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end_turn()
+        try:
+            self._end_turn()
+        except BaseException:
+            self._abandon()
+            raise
 
-    def _wait(self) -> None:
+    def _refuse_reentry(self) -> None:
         if self._driver == threading.get_ident():
             raise NextokenError("A patch cannot run the model that it is patching; compute what it needs beforehand.")
-        self._turn.wait()
 
     def _end_turn(self) -> None:
-        with self._turn:
-            try:
-                self.scheduler.sweep()
-            finally:
-                self._driver = None
-                self._turn.notify_all()
+        with self._lock:
+            self.scheduler.sweep()
+            self._turn.notify_all()
+            self._driver = None
 
     def _run(self, edits: Edits, batch: list[tuple[Sequence, int]]) -> None:
         drafts = self.speculator.propose(batch, self.scheduler.pool) if self.speculator else {}
@@ -165,6 +168,8 @@ class Engine:
 
     def _abandon(self) -> None:
         """An interrupt may have left the bookkeeping half done, so running sequences end and the cache starts anew."""
+        if self._driver != threading.get_ident():
+            return
         for sequence in self.scheduler.running:
             if not sequence.done:
                 sequence.error = NextokenError("The step that this sequence shared was interrupted; run it again.")
@@ -172,6 +177,7 @@ class Engine:
         self.scheduler.pool = self._empty_pool()
         for sequence in list(self.scheduler.waiting):
             sequence.table, sequence.computed = PageTable(), 0
+        self._end_turn()
 
     def _empty_pool(self) -> PagePool:
         if self.backend.window or self.backend.states.size:
