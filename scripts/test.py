@@ -22,7 +22,9 @@ def install_chromium():
     print("Installing Chromium for the explorer's tests.", flush=True)
     if sys.platform == "linux" and os.geteuid() == 0 and "\nID=debian\n" in Path("/etc/os-release").read_text():
         subprocess.call(["apt-get", "update", "-qq"])  # one unreachable source is no reason to stop
-        run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-yqq", "--no-install-recommends", "chromium")
+        run(
+            "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-yqq", "--no-install-recommends", "chromium"
+        )
     else:
         run(PYTHON, "-m", "playwright", "install", "chromium")
 

@@ -1,0 +1,15 @@
+import pytest
+
+from nextoken.backends.cpu.isa import runnable
+
+
+@pytest.fixture(params=[isa.name for isa in runnable()])
+def isa(request, monkeypatch):
+    """Each instruction set that this machine can run."""
+    monkeypatch.setenv("NEXTOKEN_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(params=["exact", "q8", "q4"])
+def precision(request):
+    return request.param

@@ -1,0 +1,81 @@
+"""Every kernel compiles for systems that the tests may never run on, and needs no library there."""
+
+import lief
+import llvmlite.binding as llvm
+import pytest
+from support.rig import GRIDS, Rig, coded, dense, normal
+from support.synthetic import ids, load
+
+from nextoken import OptionError
+from nextoken.architecture import Attention
+from nextoken.backends.cpu import native
+from nextoken.backends.cpu.isa import ISAS
+from nextoken.backends.reference import ACTIVATIONS
+
+# Windows grows a stack a page at a time, so a frame larger than that calls a probe, which its ntdll exports.
+WINDOWS = {"__chkstk"}
+TARGETS = [  # LLVM loads ELF on Windows too
+    ("aarch64-unknown-linux-gnu", "", "neon", set()),
+    ("arm64-apple-darwin23", "", "neon", set()),
+    ("aarch64-unknown-linux-gnu", "", "plain", set()),
+    ("x86_64-pc-windows-msvc-elf", "icelake-server", "avx512", WINDOWS),
+    ("x86_64-pc-windows-msvc-elf", "", "avx2", WINDOWS),
+    ("x86_64-unknown-linux-gnu", "alderlake", "avxvnni", set()),
+    ("x86_64-unknown-linux-gnu", "", "plain", set()),
+]
+
+
+class Watched(dict):
+    def get(self, key):
+        self.asked.add(key[0])
+        return super().get(key)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """Those that three models use, and the formats and activations that they leave out."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "_addresses", watched := Watched(native._addresses))
+        watched.asked = set()
+        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "exact")):
+            load(name, precision=precision, speculate=False).predict(ids(3))
+        rig = Rig(1)
+        for weight in (dense(33, 100, "float16"), coded(45, 512, GRIDS["Q5_K"])):
+            rig.product(str(weight.stored), rig.given(f"x {weight.stored}", normal(1, weight.shape[1])), weight)
+        x = rig.given("x", normal(1, 8))
+        for function in ACTIVATIONS:
+            rig.activate(function, x, function)
+        rig.scale("half", x, 0.5)
+        rig.attention("z", *[normal(1, 2, 256)] * 3, Attention(2, 2, 256, 1.0))
+        rig.open("q8").run()
+    native._addresses.update(watched)
+    return watched.asked
+
+
+@pytest.mark.parametrize(("triple", "processor", "name", "allowed"), TARGETS, ids=[f"{t[0]}-{t[2]}" for t in TARGETS])
+def test_object_code_stands_alone(kernels, triple, processor, name, allowed):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    isa = next(isa for isa in ISAS if isa.name == name)
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, features=features, jit=True)
+    assert len(kernels) > 30
+    for kernel in kernels:
+        code = native.object_code(kernel, "kernel", isa, machine)
+        defined, outside = symbols(code)
+        assert defined & {"kernel", "_kernel"}
+        assert outside <= allowed, f"{kernel.emit.__name__}{kernel.settings}"
+
+
+def test_windows_on_arm_is_refused_before_the_compiler_can_abort(monkeypatch):
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: "aarch64-pc-windows-msvc")
+    with pytest.raises(OptionError, match="Windows on Arm"):
+        load()
+
+
+def symbols(code):
+    """The names that an ELF or Mach-O object defines, and those that it expects to be given."""
+    parsed = lief.parse(code)
+    section = "shndx" if isinstance(parsed, lief.ELF.Binary) else "numberof_sections"
+    names = [(symbol.name, getattr(symbol, section)) for symbol in parsed.symbols if symbol.name]
+    return {name for name, at in names if at}, {name for name, at in names if not at}
