@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable, Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Self

@@ -13,9 +13,9 @@ import numpy as np
 
 from nextoken.arrays import Array
 from nextoken.backends import cgroups
+from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.kernels import walker
-from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.native import Kernel, address
 from nextoken.errors import OptionError
 

@@ -210,7 +210,7 @@ def call_pointer(pointer: Value, *arguments: Value) -> None:
 
 
 def function(*kinds: Type, name: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Trace the decorated body once, as a native function; calling the result emits a call. Unnamed ones are private."""
+    """Trace the body once, as a native function; calling the result emits a call. Unnamed ones are private."""
 
     def trace(body: Callable[..., None]) -> Callable[..., None]:
         made = ir.Function(_now.module, ir.FunctionType(VOID, kinds), name or _now.module.get_unique_name("part"))

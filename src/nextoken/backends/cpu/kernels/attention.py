@@ -19,7 +19,8 @@ from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, to
 from nextoken.backends.cpu.kernels.norms import runs
 from nextoken.backends.cpu.layouts import SEGMENT, HeadCache
 from nextoken.backends.cpu.vector import (
-    F32, I16, I32, I64, LANES, PTR, VF, VI, Operand, Value, Var, const, function, integer, isa, loop, scratch, select, when,
+    F32, I16, I32, I64, LANES, PTR, VF, VI,
+    Operand, Value, Var, const, function, integer, isa, loop, scratch, select, when,
 )  # fmt: skip
 
 NOTHING = -1e30  # the peak of a softmax that has seen no position
