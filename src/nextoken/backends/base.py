@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,13 @@ class Room:
     size: int = 0
 
 
+class Greedy(NamedTuple):
+    """Only the best token is wanted, among the first `size`, after some scores have been lowered."""
+
+    penalised: Ints
+    size: int
+
+
 @dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one sequence."""
@@ -42,6 +49,7 @@ class Segment:
     window_pages: Sequence[int] = ()  # as `pages`, for layers with a window; those that no token here sees may be GONE
     state: int | None = None  # where recurrent layers keep theirs; at position 0 its contents do not matter
     guesses: int = 0  # the sequence's next segment may start up to this many positions before `stop`
+    greedy: Greedy | None = None  # if given, logits that cannot be the best may come back as −inf
 
     def pages_of(self, op: CacheOp) -> Sequence[int]:
         return self.window_pages if op.attention.window else self.pages

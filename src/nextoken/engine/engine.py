@@ -123,6 +123,7 @@ class Engine:
             ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
             outputs = max(start + len(ids) - sequence.logits_from, 0)
             segments.append(sequence.table.segment(ids, start, outputs, patches, guesses=len(ids) - count))
+            segments[-1].greedy = sequence.greedy
             if patches:
                 patched = patched.union(patches)
         began = perf_counter()

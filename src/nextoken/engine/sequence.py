@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from nextoken.arrays import Floats
+from nextoken.backends.base import Greedy
 from nextoken.edits import Edits
 from nextoken.engine.pages import PageTable
 from nextoken.patches import PatchFunction
@@ -107,6 +108,12 @@ class Sequence:
     def skippable(self) -> int:
         """How many positions may come from the prefix cache, since nothing is wanted of them."""
         return min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
+
+    @property
+    def greedy(self) -> Greedy | None:
+        """Set if nobody looks at the logits but an argmax."""
+        watched = self.observed or self.request.on_logits or self.request.on_choice
+        return None if watched or (lower := self.sampler.penalised) is None else Greedy(lower, self.sampler.size)
 
     def choose(self, logits: Floats) -> None:
         """Choose the next token and append it, or complete the reply."""

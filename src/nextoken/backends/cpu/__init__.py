@@ -11,6 +11,7 @@ from nextoken.backends.cpu.draft import DraftWeights
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.preparation import prepare_store
+from nextoken.backends.cpu.screening import Screen
 from nextoken.backends.cpu.store import packed_bytes
 from nextoken.backends.cpu.threads import Crew, default_threads
 from nextoken.plan import Plan
@@ -37,7 +38,8 @@ def open_cpu(
     spare = max(free - size, 0)
     cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
     store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
+    screen = Screen.open(plan, weights, store, isa, crew.threads)
     # A draft shares the cache, which cannot take back what it did to a recurrent state.
     drafts = precision != "q4" and not is_quantised(weights) and not cache.states.size
     draft_weights = DraftWeights(plan, weights, precision, isa, crew.threads) if drafts else None
-    return CpuBackend(plan, precision, store, cache, crew, isa, draft_weights)
+    return CpuBackend(plan, precision, store, cache, crew, isa, draft_weights, screen)

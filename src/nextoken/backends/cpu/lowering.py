@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 from nextoken import plan as p
 from nextoken.backends.cpu.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
@@ -10,7 +11,8 @@ from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.layers import LAYER_OPS, Layers
 from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
 from nextoken.backends.cpu.native import Kernel
-from nextoken.backends.cpu.store import Store
+from nextoken.backends.cpu.screening import Screen
+from nextoken.backends.cpu.store import Matrix, Store
 
 ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch)
 NO_WINDOW = 1 << 40
@@ -29,7 +31,10 @@ class Tables:
 
 
 class Lowering:
-    def __init__(self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
+    def __init__(
+        self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed, screen: Screen | None = None
+    ) -> None:
+        self._screen = screen
         self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
         self.schedule = Schedule()
         self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none
@@ -130,22 +135,29 @@ class Lowering:
         """Integer products read 8-bit activations. They are made right behind the value, once for each form."""
         for reader in self._readers[op.name]:
             matrix = self.store.matrices[reader.weight] if isinstance(reader, p.Linear) else None
-            if (
-                matrix
-                and isinstance(matrix.form, Quantised)
-                and (op.name, matrix.form.activations) not in self._rounded
-            ):
-                form, source = matrix.form.activations, self.buffers[op.name]
-                out = Buffer(source.domain, form.row_bytes(op.width), ROTATION, form.row_bytes(ROTATION))
-                arguments = Use(out), Use(source), Fixed(matrix.balance.ctypes.data)
-                kernel = matmul.quantise(form, op.width % ROTATION != 0)
-                self.schedule.call(Call(kernel, op.width, arguments, out, ROTATION), out.domain)
-                self._rounded[op.name, form] = out
+            if matrix and isinstance(matrix.form, Quantised):
+                self._input(op.name, matrix)
+
+    def _input(self, name: str, matrix: Matrix) -> Buffer:
+        """A value in the form that a matrix reads."""
+        source = self.buffers[name]
+        if not isinstance(matrix.form, Quantised):
+            return source
+        form, width = matrix.form.activations, matrix.width
+        if (name, form) not in self._rounded:
+            out = Buffer(source.domain, form.row_bytes(width), ROTATION, form.row_bytes(ROTATION))
+            arguments = Use(out), Use(source), Fixed(matrix.balance.ctypes.data)
+            kernel = matmul.quantise(form, width % ROTATION != 0)
+            self.schedule.call(Call(kernel, width, arguments, out, ROTATION), out.domain)
+            self._rounded[name, form] = out
+        return self._rounded[name, form]
 
     def _linear(self, op: p.Linear) -> None:
         matrix, (name,), out = self.store.matrices[op.weight], op.inputs, self.result(op)
-        form = matrix.form
-        x = self._rounded[name, form.activations] if isinstance(form, Quantised) else self.buffers[name]
+        form, x = matrix.form, self._input(name, matrix)
+        if self._screen and op.name == self._screen.head.name:
+            self._screen.lower(self.schedule, self.buffers[name], partial(self._input, name), out)
+            return
         arguments = Use(out), Use(x, "rows"), Fixed(matrix.address, PANEL, form.panel_bytes(matrix.width))
         self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, product=True)
         if op.bias:
