@@ -52,6 +52,7 @@ def test_dense_product_and_lookup(dtype, rows, width):
     assert_same_bits(rig.backend.weight("y", rows - 1), weight.floats(rows - 1))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # signalling NaNs are among them
 def test_every_float16_is_widened_exactly():
     halves = np.resize(np.arange(1 << 16, dtype=np.uint16), (656, 100)).view(np.float16)
     rig = Rig(1)
