@@ -38,6 +38,19 @@ class Greedy(NamedTuple):
 
 
 @dataclass(slots=True)
+class Ahead:
+    """How the token after a segment will be chosen, for a back end that guesses it and runs on."""
+
+    size: int  # ids from here up are never chosen
+    penalty: float
+    temperature: float
+    top_k: int  # 1 for an argmax
+    top_p: float
+    min_p: float
+    draw: float
+
+
+@dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one sequence."""
 
@@ -50,6 +63,8 @@ class Segment:
     state: int | None = None  # where recurrent layers keep theirs; at position 0 its contents do not matter
     guesses: int = 0  # the sequence's next segment may start up to this many positions before `stop`
     greedy: Greedy | None = None  # if given, logits that cannot be the best may come back as −inf
+    history: Sequence[int] | None = None  # the sequence's own list of tokens, if this is just the latest of its reply
+    ahead: Ahead | None = None  # with it, the pages have room for one more position
 
     def pages_of(self, op: CacheOp) -> Sequence[int]:
         return self.window_pages if op.attention.window else self.pages
@@ -81,6 +96,7 @@ class Backend(ABC):
     states = Room()  # each has room for every recurrent layer of one sequence
     weight_bytes: int
     chunk = 256  # tokens in a step that is long enough to be efficient and short enough to interrupt
+    runs_ahead = False  # it makes its own guesses, from `Segment.ahead`, in place of the engine's
 
     @abstractmethod
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:

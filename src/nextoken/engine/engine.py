@@ -6,6 +6,7 @@ from time import perf_counter
 
 from nextoken.backends.base import Backend, Output
 from nextoken.edits import Editor, Edits
+from nextoken.engine.ahead import prepare_ahead
 from nextoken.engine.hybrid import HybridPool
 from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.scheduler import Scheduler, cache_too_small
@@ -28,7 +29,8 @@ class Engine:
         self._idle_bytes = idle_bytes
         logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
-        self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate else None
+        self._ahead = speculate and backend.runs_ahead
+        self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate and not self._ahead else None
         self._lock = threading.RLock()  # taken directly: a Condition's `with` is Python code, which Ctrl-C can break
         self._turn = threading.Condition(self._lock)
         self._driver: int | None = None  # the thread that is inside a step
@@ -124,6 +126,9 @@ class Engine:
             outputs = max(start + len(ids) - sequence.logits_from, 0)
             segments.append(sequence.table.segment(ids, start, outputs, patches, guesses=len(ids) - count))
             segments[-1].greedy = sequence.greedy
+            if start == len(sequence.tokens) - 1 >= len(sequence.request.prompt):
+                segments[-1].history = sequence.tokens
+                segments[-1].ahead = prepare_ahead(sequence, self.scheduler.pool) if self._ahead else None
             if patches:
                 patched = patched.union(patches)
         began = perf_counter()
