@@ -6,6 +6,7 @@ from typing import Any
 
 from nextoken.architecture import Architecture, Attention, Block, Experts, GatedDelta
 from nextoken.backends.base import PAGE, Room
+from nextoken.backends.cuda import why_not_chosen
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine
 from nextoken.plan import ExpertLinear, Linear
@@ -42,6 +43,7 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
         "cache_bytes_in_use": sum(shelf.touched * room.size for shelf, room in shelves),
         "cache_bytes": sum(room.count * room.size for room in rooms),
         **backend.describe(),
+        **({} if backend.name == "cuda" else {"gpu": why_not_chosen(plan)}),
     }
 
 

@@ -1,4 +1,4 @@
-"""Back ends replay a plan: `reference` in plain NumPy, `cpu` in threaded vector kernels."""
+"""Back ends replay a plan: `reference` in plain NumPy, `cpu` in threaded vector kernels, `cuda` in Triton's."""
 
 from math import prod
 
@@ -8,7 +8,7 @@ from nextoken.errors import OptionError
 from nextoken.plan import Plan
 from nextoken.weights import Weights
 
-BACKENDS = ("auto", "cpu", "reference")
+BACKENDS = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = ("exact", "bf16", "q8", "q4")
 
 
@@ -27,6 +27,10 @@ def open_backend(
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.", "backend")
     if precision is not None and str(precision) not in PRECISIONS:
         raise OptionError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.", "precision")
+    if backend == "cuda":  # "auto" never is: `cuda.why_not_chosen` says why
+        from nextoken.backends.cuda import open_cuda
+
+        return open_cuda(plan, weights, context, precision, threads, cache_bytes, progress)
     if precision == "bf16":  # it only differs on a GPU
         precision = "exact"
 

@@ -1,0 +1,55 @@
+"""The plan as Triton kernels on an NVIDIA card, replayed as CUDA graphs. Importing this package loads neither.
+
+plan → `lowering` (fused by `products`, sized by `tiles`) → `launches` → `program` (memory, graphs) → `card`.
+"""
+
+from importlib.util import find_spec
+
+from nextoken import plan as p
+from nextoken.backends.base import Backend, Progress
+from nextoken.errors import OptionError
+from nextoken.weights import Weights
+
+_UNSUPPORTED = {p.Convolve: "convolution layers", p.DeltaRule: "gated delta layers", p.ExpertLinear: "experts"}
+_INSTALL = "needs torch and triton: pip install 'nextoken[gpu]'"
+
+
+def unsupported(plan: p.Plan) -> list[str]:
+    return [name for kind, name in _UNSUPPORTED.items() if any(isinstance(op, kind) for op in plan.ops)]
+
+
+def why_not_chosen(plan: p.Plan) -> str:
+    """Why `"auto"` runs this model on the CPU."""
+    if kinds := unsupported(plan):
+        return f"not used: the cuda back end does not run {' or '.join(kinds)}"
+    how = "ask for it with backend cuda" if _installed() else f"it {_INSTALL}"
+    return f"not used: the cuda back end is untested on hardware, so auto stays on the CPU; {how}"
+
+
+def open_cuda(
+    plan: p.Plan,
+    weights: Weights,
+    context: int,
+    precision: str | None,
+    threads: int | None,
+    cache_bytes: int | None,
+    progress: Progress | None,
+) -> Backend:
+    if kinds := unsupported(plan):
+        raise OptionError(f"The cuda back end does not run {' or '.join(kinds)}; use backend='cpu'.", "backend")
+    if not _installed():
+        raise OptionError(f"The cuda back end {_INSTALL}.", "backend")
+
+    from nextoken.backends.cuda import card
+    from nextoken.backends.cuda.backend import CudaBackend
+    from nextoken.backends.cuda.cache import Cache
+    from nextoken.backends.cuda.store import Store
+
+    device = card.Card()
+    with device.working("this model", "Choose precision q8 or q4, lower cache_bytes, or use backend='cpu'."):
+        store = Store(device, plan, weights, precision, threads, progress)
+        return CudaBackend(device, plan, store, Cache(device, plan, store.dtype, context, cache_bytes))
+
+
+def _installed() -> bool:
+    return bool(find_spec("torch") and find_spec("triton"))

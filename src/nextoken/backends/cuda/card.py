@@ -1,0 +1,81 @@
+"""Every call that needs a real card: streams, pinned memory and graphs. The rest of the package only needs tensors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from nextoken.arrays import Array
+from nextoken.backends import memory
+from nextoken.errors import CapacityError, OptionError
+
+OLDEST = (8, 0)  # the first compute capability with bfloat16 matrix units
+
+
+class Card:
+    """Work is queued on one stream, in order. Results leave on a second, so that the next step need not wait."""
+
+    def __init__(self) -> None:
+        if not torch.version.cuda:
+            raise _unusable(f"torch {torch.__version__} is built without CUDA. Install a CUDA build of it")
+        if not torch.cuda.is_available():
+            raise _unusable("torch finds no NVIDIA card. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.name = torch.cuda.get_device_name(self.device)
+        if torch.cuda.get_device_capability(self.device) < OLDEST:
+            raise _unusable(f"{self.name} is older than compute capability 8.0. Choose another card")
+        self._work, self._results = (torch.cuda.Stream(self.device) for _ in range(2))  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def working(self, what: str, cure: str) -> Iterator[None]:
+        """Everything that touches the card happens in here, whichever thread it is on."""
+        try:
+            with self._selected(), torch.inference_mode():
+                yield
+        except torch.OutOfMemoryError as error:
+            error.__traceback__ = None  # its frames hold what was allocated so far
+            free = memory.show(self.free_bytes())
+            raise CapacityError(f"The GPU has too little memory for {what}: {free} is free. {cure}") from None
+
+    def _selected(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._work)
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def send(self, array: Array, target: torch.Tensor | None = None) -> torch.Tensor:
+        """Queue a copy to the card. torch keeps the pinned copy from reuse until the card has read it."""
+        source = torch.from_numpy(array)
+        target = self.empty(source.shape, source.dtype) if target is None else target
+        return target.copy_(source.pin_memory(), non_blocking=True)
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], Array]:
+        """Queue a copy of what the tensor holds at this point of the queue. Calling the result waits for that alone."""
+        snapshot = tensor.clone()
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        self._results.wait_stream(self._work)
+        with torch.cuda.stream(self._results):
+            pinned.copy_(snapshot, non_blocking=True)
+        snapshot.record_stream(self._results)
+        arrived = self._results.record_event()
+
+        def wait() -> Array:
+            arrived.synchronize()
+            return pinned.numpy()
+
+        return wait
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Record launches without running them. They allocate nothing, and have run before, so nothing compiles."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._work, capture_error_mode="thread_local"):
+            launch()
+        return graph.replay
+
+
+def _unusable(why: str) -> OptionError:
+    return OptionError(f"The cuda back end cannot run: {why}, or use backend='cpu'.", "backend")

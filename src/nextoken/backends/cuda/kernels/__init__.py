@@ -1,0 +1,1 @@
+"""Triton kernels. Each sum has one fixed order and nothing is atomic, so equal inputs give equal bits."""

@@ -1,0 +1,129 @@
+"""One lowered plan with memory for steps up to some size, and a graph for each size of step that recurs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+
+from nextoken import plan as p
+from nextoken.arrays import Array, Floats
+from nextoken.backends.base import Backend, Segment
+from nextoken.backends.cuda.batch import WORDS, Batch, Domain, table_starts
+from nextoken.backends.cuda.card import Card
+from nextoken.backends.cuda.kernels.arguments import Step
+from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
+from nextoken.backends.cuda.lowering import Lowering
+from nextoken.backends.reference import evaluate
+
+GRAPHS = 64
+
+
+class Program:
+    def __init__(self, card: Card, lowering: Lowering, capacities: Sequence[int]) -> None:
+        self._card, self._lowering = card, lowering
+        starts = table_starts(capacities)
+        self._words = card.empty((starts[-1],), torch.int32)
+        step = Step(*(self._words[start:stop] for start, stop in pairwise(starts)))
+        self._ids = step.tokens[:: WORDS[Domain.TOKENS]]
+        self._memory = self._allocate(capacities)
+        self.size = sum(tensor.nbytes for tensor in {id(it): it for it in self._memory.values()}.values())
+
+        stages = lowering.stages
+        self._given = [it for it in stages if isinstance(it, HostWork) and isinstance(it.op, p.Given)]
+        self._rest = [
+            it.bound(step, self._memory) if isinstance(it, Launch) else it for it in stages[len(self._given) :]
+        ]
+        self._launches = [it for it in self._rest if not isinstance(it, HostWork)]
+        self._last_reader = {name: op for op in lowering.plan.ops for name in op.inputs}
+        self._graphs: dict[tuple[int, ...], Callable[[], None] | None] = {}
+
+    def run(self, backend: Backend, batch: Batch, ids: torch.Tensor | None = None) -> list[dict[str, Floats]]:
+        """Queue a step, and return each segment's taps. `ids` on the card take the place of the batch's own."""
+        self._card.send(batch.words, self._words[: len(batch.words)])
+        if ids is not None:
+            self._ids[: len(ids)].copy_(ids)
+        known: dict[str, list[Floats]] = {}
+        counts = batch.counts[: Domain.PAGES]  # no grid depends on the pages
+        for work in self._given:
+            self._on_host(work, backend, batch, known)
+        if len(self._launches) == len(self._rest):
+            self._replay(counts)
+        else:
+            for stage in self._rest:
+                if isinstance(stage, HostWork):
+                    self._on_host(stage, backend, batch, known)
+                else:
+                    stage(counts)
+        taps = {name: self._read(name, where, batch, known) for name, where in self._lowering.taps.items()}
+        return [{name: values[index] for name, values in taps.items()} for index in range(len(batch.segments))]
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """Of the step that was queued last."""
+        return self._memory[self._lowering.logits][: batch.counts[self._lowering.logits.domain]]
+
+    def _replay(self, counts: tuple[int, ...]) -> None:
+        """The first step of a size is launched kernel by kernel, which compiles what is new. The second is captured."""
+
+        def launch() -> None:
+            for kernel in self._launches:
+                kernel(counts)
+
+        if counts in self._graphs:
+            graph = self._graphs[counts] = self._graphs.pop(counts) or self._card.capture(launch)
+            graph()
+            return
+        launch()
+        if len(self._graphs) >= GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        self._graphs[counts] = None
+
+    def _allocate(self, capacities: Sequence[int]) -> dict[Buffer, torch.Tensor]:
+        """A buffer's memory goes to another of its shape after the last stage that touches it."""
+        stages = self._lowering.stages
+        last = {buffer: index for index, stage in enumerate(stages) for buffer in stage.buffers()}
+        for kept in (self._lowering.logits, *self._lowering.taps.values()):
+            if isinstance(kept, Buffer):
+                last[kept] = len(stages)
+        memory: dict[Buffer, torch.Tensor] = {}
+        free: dict[tuple[object, ...], list[torch.Tensor]] = defaultdict(list)
+        for index, stage in enumerate(stages):
+            touched = {buffer: (buffer.domain, buffer.width, buffer.dtype) for buffer in stage.buffers()}
+            for buffer, kind in touched.items():
+                if buffer not in memory:
+                    shape = capacities[buffer.domain], buffer.width
+                    memory[buffer] = free[kind].pop() if free[kind] else self._card.empty(shape, buffer.dtype)
+            for buffer, kind in touched.items():
+                if last[buffer] == index:
+                    free[kind].append(memory[buffer])
+        return memory
+
+    def _read(self, name: str, where: Buffer | HostWork, batch: Batch, known: dict[str, list[Floats]]) -> list[Floats]:
+        """Each segment's rows of a value."""
+        if isinstance(where, HostWork):
+            return [np.array(rows) if isinstance(where.op, p.Given) else rows for rows in known[where.op.name]]
+        rows = self._memory[where][: batch.counts[where.domain]].to("cpu", copy=True).numpy()
+        return split(rows.reshape(len(rows), *self._lowering.plan.named[name].shape), batch.segments, where.domain)
+
+    def _on_host(self, work: HostWork, backend: Backend, batch: Batch, known: dict[str, list[Floats]]) -> None:
+        op, segments = work.op, batch.segments
+        inputs = [
+            self._read(name, where, batch, known) if where else [np.empty(0, np.float32)] * len(segments)
+            for name, where in zip(op.inputs, work.inputs, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            results = [evaluate(op, rows, segment, backend) for segment, *rows in zip(segments, *inputs, strict=True)]
+        known[op.name] = results
+        if work.out:
+            rows = np.concatenate(results).reshape(-1, op.width)
+            self._card.send(rows, self._memory[work.out][: len(rows)])
+        for name in op.inputs:  # attention's grids are large, and nothing gives them a second name
+            source = self._lowering.plan.named[name]
+            if not source.shape and self._last_reader[name] is op and name not in self._lowering.taps:
+                del known[name]
+
+
+def split(rows: Array, segments: Sequence[Segment], domain: Domain) -> list[Floats]:
+    counts = (segment.outputs if domain == Domain.PICKED else len(segment.ids) for segment in segments)
+    return [rows[start:stop] for start, stop in pairwise([0, *accumulate(counts)])]

@@ -1,0 +1,50 @@
+"""How work is cut into programs. Sizes follow from the model's shapes, never from the batch or from timing.
+
+So a token passes through the same machine code whatever shares its step. There are two sets: a prompt's, sized to keep
+the matrix units busy, and a reply's, sized to keep many reads of weights in flight. They are reasoned, not tuned.
+"""
+
+from typing import NamedTuple
+
+SHARES = 16  # programs among which a reply token's pages are divided
+PROGRAMS = 256  # a reply's product is cut into about so many at least: two for each multiprocessor of a large card
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int  # of weights, in all: a paired projection takes half from each of its two places
+    depth: int
+    warps: int
+    stages: int
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    padded: int  # the head's width, as the matrix units need it
+    warps: int
+    stages: int
+
+
+def product_tile(outputs: int, replying: bool, exact: bool, quantised: bool) -> ProductTile:
+    if exact:  # float32 has no matrix units, and its operands pass through registers
+        return ProductTile(16, 32, 32, 4, 3) if replying else ProductTile(64, 64, 16, 4, 3)
+    if replying:
+        columns = 64 if outputs >= 64 * PROGRAMS else 32 if outputs >= 32 * PROGRAMS else 16
+        return ProductTile(16, columns, 128 if columns == 64 else 256, 4, 4)
+    return ProductTile(128, 128, 64, 8, 3) if outputs >= 1024 and not quantised else ProductTile(128, 64, 64, 8, 3)
+
+
+def span(exact: bool) -> int:
+    """Prompt tokens that attend together."""
+    return 16 if exact else 64
+
+
+def attention_tile(group: int, head_width: int, replying: bool, exact: bool) -> AttentionTile:
+    padded = _power(head_width)
+    rows = _power(group) if replying else span(exact)
+    wide = padded > 128
+    return AttentionTile(rows, padded, 8 if wide or exact else 4, 1 if wide or exact else 2)
+
+
+def _power(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), 16)
