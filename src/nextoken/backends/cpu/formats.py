@@ -70,7 +70,7 @@ def _most_sensitive(plan: p.Plan) -> Iterator[tuple[str, ...]]:
     """Matrices in the order of what a bit gains for its bytes. The experts of one product go together."""
     shared_keys = any(isinstance(op, p.Attend) and op.attention.kv_heads < op.attention.heads for op in plan.ops)
     products = [names for op in plan.ops if (names := matrices_of(op))]
-    for kind in (".v", ".k", ".down", ".up") if shared_keys else (".v", ".down", ".up"):
+    for kind in (".v", *([".k"] if shared_keys else []), ".down", ".up", ".gate"):
         found = [names for names in products if names[0].endswith(kind)]
         while found:  # the last and first layers matter most
             yield found.pop()
