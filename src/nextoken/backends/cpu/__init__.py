@@ -39,7 +39,6 @@ def open_cpu(
     cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
     store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
     screen = Screen.open(plan, weights, store, isa, crew.threads)
-    # A draft shares the cache, which cannot take back what it did to a recurrent state.
-    drafts = precision != "q4" and not is_quantised(weights) and not cache.states.size
-    draft_weights = DraftWeights(plan, weights, precision, isa, crew.threads) if drafts else None
+    drafts = precision == "exact" and not is_quantised(weights)  # beside 8 bits, a draft costs what it saves
+    draft_weights = DraftWeights(plan, weights, isa) if drafts else None
     return CpuBackend(plan, precision, store, cache, crew, isa, draft_weights, screen)

@@ -92,11 +92,11 @@ class CpuBackend(Backend):
         if (weights := self._draft_weights) is None:
             return None
         if wait:
-            weights.prepare_best()
+            weights.prepare(self.crew.threads)
         else:
             weights.want()
-        if (store := weights.store) and (self._draft is None or self._draft.store is not store):
-            self._draft = CpuBackend(self._plan, "draft", store, self.cache, self.crew, self.isa)
+        if self._draft is None and weights.store:
+            self._draft = CpuBackend(self._plan, "draft", weights.store, self.cache, self.crew, self.isa)
         return self._draft
 
     def describe(self) -> dict[str, Any]:

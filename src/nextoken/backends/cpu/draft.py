@@ -1,7 +1,7 @@
-"""A low-bit copy of the model for speculation. It is prepared in the background, and nothing ever waits for it.
+"""A 5-bit copy of an `exact` model, for speculation. It is prepared in the background, and no step waits for it.
 
-The `q4` weights serve if the disk cache has them. Otherwise `exact` rounds a rougher copy, which takes about as long
-as a hundred tokens, and so is only begun once that many have been asked for.
+Rounding it takes about as long as a hundred tokens, so that is only begun once as many have been asked for. A copy that
+is in the disk cache is fetched at once.
 """
 
 import threading
@@ -16,58 +16,48 @@ from nextoken.errors import NextokenError
 from nextoken.plan import Plan
 from nextoken.weights import Weights
 
-LOOK_AFTER, BUILD_AFTER = 4, 100  # steps
-SMALLEST = (
-    16 << 20
-)  # a draft below this size saves no time: the weights of such a model come from the processor's cache
+FETCH_AFTER, MAKE_AFTER = 4, 100  # steps
+SMALLEST = 16 << 20  # bytes; a smaller draft saves nothing, as its model runs from the processor's cache
 
 
-class _Exiting(Exception):
+class _ExitingError(Exception):
     pass
 
 
 def _stop_at_exit(label: str, done: int, total: int) -> None:
     if not threading.main_thread().is_alive():
-        raise _Exiting
+        raise _ExitingError
 
 
 class DraftWeights:
-    def __init__(self, plan: Plan, weights: Weights, precision: str, isa: Isa, threads: int) -> None:
+    def __init__(self, plan: Plan, weights: Weights, isa: Isa) -> None:
         self.store: Store | None = None
-        self._plan, self._weights, self._isa, self._threads = plan, weights, isa, threads
-        self._rough_pays = precision == "exact"
-        self._steps, self._best = 0, False
+        self._plan, self._weights, self._isa = plan, weights, isa
+        self._steps = 0
         self._worker: threading.Thread | None = None
 
     def want(self) -> None:
         """Count a step that could have used a draft."""
+        if self.store or (self._worker and self._worker.is_alive()):
+            return
         self._steps += 1
-        if self.store is None and self._steps in (LOOK_AFTER, BUILD_AFTER) and self._fits(SMALLEST):
-            self._join()
-            self._worker = threading.Thread(
-                target=self._find, args=(self._steps == BUILD_AFTER,), name="nextoken draft"
-            )
+        if self._steps in (FETCH_AFTER, MAKE_AFTER) and self._fits(SMALLEST):
+            make = self._steps == MAKE_AFTER
+            self._worker = threading.Thread(target=self._find, args=(make,), name="nextoken draft")
             self._worker.start()
 
-    def prepare_best(self) -> None:
-        self._join()
-        if not self._best and self._fits(0):
-            self.store, self._best = prepare_store(self._plan, self._weights, "q4", self._isa, self._threads), True
-
-    def _join(self) -> None:
+    def prepare(self, threads: int) -> None:
+        """Have it ready now."""
         if self._worker:
             self._worker.join()
+        if self.store is None and self._fits(0):
+            self.store = prepare_store(self._plan, self._weights, "draft", self._isa, threads)
 
     def _fits(self, least: int) -> bool:
         size = packed_bytes(self._plan, choose_formats(self._plan, self._weights, "draft"))
         return least <= size < memory.available() // 2
 
-    def _find(self, build: bool) -> None:
-        def prepare(precision: str, cached_only: bool) -> Store | None:
-            arguments = self._plan, self._weights, precision, self._isa, 1, _stop_at_exit
-            return prepare_store(*arguments, cached_only=True) if cached_only else prepare_store(*arguments)
-
-        with suppress(NextokenError, MemoryError, _Exiting):  # without a draft, replies are the same and only slower
-            self.store = self.store or prepare("q4", cached_only=True)
-            if self.store is None and self._rough_pays:
-                self.store = prepare("draft", cached_only=not build)
+    def _find(self, make: bool) -> None:
+        arguments = self._plan, self._weights, "draft", self._isa, 1, _stop_at_exit
+        with suppress(NextokenError, MemoryError, _ExitingError):  # without a draft, replies are the same but slower
+            self.store = prepare_store(*arguments) if make else prepare_store(*arguments, cached_only=True)
