@@ -15,6 +15,7 @@ def replacing(path: str | os.PathLike[str], *failures: type[Exception]) -> Itera
     if target.exists() and not target.is_file():
         raise NextokenError(f"{path} is not a plain file; give the name of a file to write.")
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    reported: tuple[type[Exception], ...] = (OSError, *failures)
     try:
         partial.touch(exist_ok=False)
         mode = (target if target.exists() else partial).stat().st_mode
@@ -23,7 +24,7 @@ def replacing(path: str | os.PathLike[str], *failures: type[Exception]) -> Itera
             os.fsync(file.fileno())
         partial.chmod(mode)
         partial.replace(target)
-    except (OSError, *failures) as error:
+    except reported as error:
         raise NextokenError(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}.") from None
     finally:
         with suppress(OSError):
