@@ -64,7 +64,7 @@ class CpuBackend(Backend):
         batch = Batch(segments, self._span, self._vocabulary, self.cache)
         self.cache.reach(batch.reach)
         key = plan, self.screen if self.screen and self.screen.admits(segments, len(batch.picked)) else None
-        program = self._programs[key] = self._programs.pop(key, None) or self._compile(*key)
+        program = self._programs[key] = self._programs.pop(key) if key in self._programs else self._compile(*key)
         return program.run(self, segments, batch)
 
     def _compile(self, plan: p.Plan, screen: Screen | None) -> Program:

@@ -91,7 +91,7 @@ class Lowering:
                 source = self.plan.named[op.inputs[0]]
                 out, run = self.result(op), source.shape[-1]
                 out.unit = run
-                arguments = Use(out), *self.inputs(op), float(norm.epsilon)
+                arguments: tuple[Argument, ...] = Use(out), *self.inputs(op), float(norm.epsilon)
                 kernel = norms.spread(run, norm.centre, norm.epsilon_outside)
                 self.schedule.call(Call(kernel, source.width, arguments, out, run), out.domain)
             case p.Normalise():

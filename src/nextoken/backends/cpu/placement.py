@@ -16,7 +16,7 @@ class Sizes(NamedTuple):
 def place(stages: list[Job | HostWork], tables: Iterable[Buffer]) -> Sizes:
     phases = _phases(stages)
     users: dict[Buffer, list[int]] = defaultdict(list)  # the stages that touch each buffer
-    shared = set()
+    shared: set[Buffer] = set()
     for index, stage in enumerate(stages):
         for buffer in _touched(stage):
             users[buffer].append(index)

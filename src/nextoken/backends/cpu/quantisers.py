@@ -44,7 +44,7 @@ HADAMARD = _signs(np.arange(ROTATION)[:, None] & np.arange(ROTATION))
 def plain_balance(width: int) -> Floats:
     """Fixed, scrambled signs, so that inputs with a common offset do not pile up in one of the transform's outputs."""
     index = np.arange(round_up(width, ROTATION), dtype=np.uint64)
-    return _signs((index * index * 40503 + index * 2654435761) >> 13) / ROTATION
+    return _signs((index * index * 40503 + index * 2654435761) >> 13) / np.float32(ROTATION)
 
 
 def padded(rows: Floats, row_unit: int) -> Floats:
@@ -54,7 +54,7 @@ def padded(rows: Floats, row_unit: int) -> Floats:
 
 
 def round_weights(rows: Floats, grid: Grid, balance: Floats, isa: Isa, feedback: Sequence[Feedback] = ()) -> Codes:
-    inverse = 1 / (ROTATION * balance)
+    inverse = np.reciprocal(balance * np.float32(ROTATION))
     if grid.bits == 8:
         codes, scales = _nearest_bytes(padded(rows, 1), inverse, isa)
     else:

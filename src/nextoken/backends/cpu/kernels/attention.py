@@ -236,10 +236,10 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                 )
             if head.integers:
                 with loop(start, stop, LANES) as at:
-                    found = block(at, 0).at(at % PAGE * 4)
-                    scales.at(at * 4).store(found.load())
+                    stored = block(at, 0).at(at % PAGE * 4)
+                    scales.at(at * 4).store(stored.load())
                     written = lanes_below(stop - at)  # past that lies whatever the page held before
-                    scales.at((at + SEGMENT) * 4).store(select(written, found.at(head.block_bytes).load(), 0.0))
+                    scales.at((at + SEGMENT) * 4).store(select(written, stored.at(head.block_bytes).load(), 0.0))
 
             with loop(0, count) as r:
                 factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
