@@ -70,7 +70,8 @@ def test_quantised_product_and_lookup(grid):
 
 
 @pytest.mark.parametrize(("precision", "width", "loss"), [("q8", 20, 0.02), ("q8", 576, 0.02), ("q4", 100, 0.25)])
-def test_product_of_rounded_weights(precision, width, loss):
+def test_product_of_rounded_weights(monkeypatch, precision, width, loss):
+    monkeypatch.setattr("nextoken.backends.cpu.calibration.Calibration.run", lambda _: None)  # it needs a whole model
     rig, weight = Rig(TOKENS), dense(77, width)
     rig.product("y", rig.given("x", normal(TOKENS, width) * 10.0 ** (3 * normal(TOKENS, 1))), weight, bias=False)
     check_product(rig.open(precision), "y", 0.02)

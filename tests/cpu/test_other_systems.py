@@ -1,5 +1,8 @@
 """Every kernel compiles for systems that the tests may never run on, and needs no library there."""
 
+import re
+from pathlib import Path
+
 import lief
 import llvmlite.binding as llvm
 import pytest
@@ -8,8 +11,9 @@ from support.synthetic import ids, load
 
 from nextoken import OptionError
 from nextoken.architecture import Attention
-from nextoken.backends.cpu import native
+from nextoken.backends.cpu import native, screening
 from nextoken.backends.cpu.isa import ISAS
+from nextoken.backends.cpu.kernels import ceilings
 from nextoken.backends.reference import ACTIVATIONS
 
 # Windows grows a stack a page at a time, so a frame larger than that calls a probe, which its ntdll exports.
@@ -17,11 +21,10 @@ WINDOWS = {"__chkstk"}
 TARGETS = [  # LLVM loads ELF on Windows too
     ("aarch64-unknown-linux-gnu", "", "neon", set()),
     ("arm64-apple-darwin23", "", "neon", set()),
-    ("aarch64-unknown-linux-gnu", "", "plain", set()),
     ("x86_64-pc-windows-msvc-elf", "icelake-server", "avx512", WINDOWS),
     ("x86_64-pc-windows-msvc-elf", "", "avx2", WINDOWS),
     ("x86_64-unknown-linux-gnu", "alderlake", "avxvnni", set()),
-    ("x86_64-unknown-linux-gnu", "", "plain", set()),
+    ("x86_64-pc-windows-msvc-elf", "", "plain", WINDOWS),
 ]
 
 
@@ -33,12 +36,13 @@ class Watched(dict):
 
 @pytest.fixture(scope="module")
 def kernels():
-    """Those that three models use, and the formats and activations that they leave out."""
+    """Those that some models use, and the formats and activations that they leave out."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "_addresses", watched := Watched(native._addresses))
         watched.asked = set()
-        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "exact")):
-            load(name, precision=precision, speculate=False).predict(ids(3))
+        patch.setattr(screening, "SMALLEST", 0)
+        for name, precision in (("rotary", "exact"), ("round", "q8"), ("hybrid", "q4")):
+            load(name, precision=precision).generate(ids(3), max_tokens=1)
         rig = Rig(1)
         for weight in (dense(33, 100, "float16"), coded(45, 512, GRIDS["Q5_K"])):
             rig.product(str(weight.stored), rig.given(f"x {weight.stored}", normal(1, weight.shape[1])), weight)
@@ -49,7 +53,15 @@ def kernels():
         rig.attention("z", *[normal(1, 2, 256)] * 3, Attention(2, 2, 256, 1.0))
         rig.open("q8").run()
     native._addresses.update(watched)
-    return watched.asked
+    return watched.asked | {ceilings.read(), ceilings.multiply(False), ceilings.multiply(True)}
+
+
+def test_no_kernel_is_left_out(kernels):
+    files = Path(ceilings.__file__).parent.glob("*.py")
+    written = {
+        (file.stem, name) for file in files for name in re.findall(r"@kernel\ndef (\w+)", file.read_text("utf-8"))
+    }
+    assert written <= {(kernel.emit.__module__.rpartition(".")[2], kernel.emit.__name__) for kernel in kernels}
 
 
 @pytest.mark.parametrize(("triple", "processor", "name", "allowed"), TARGETS, ids=[f"{t[0]}-{t[2]}" for t in TARGETS])
@@ -59,7 +71,6 @@ def test_object_code_stands_alone(kernels, triple, processor, name, allowed):
     isa = next(isa for isa in ISAS if isa.name == name)
     features = ",".join(f"+{feature}" for feature in isa.features)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, features=features, jit=True)
-    assert len(kernels) > 30
     for kernel in kernels:
         code = native.object_code(kernel, "kernel", isa, machine)
         defined, outside = symbols(code)

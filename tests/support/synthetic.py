@@ -33,7 +33,7 @@ _ROTARY = Rotary.geometric(1e4, 6)
 _GATED = FeedForward(100, "silu", gated=True)
 _PLAIN = Block(Attention(6, 2, 20, 0.3, qkv_bias=True, out_bias=True), FeedForward(100, "gelu_tanh", bias=True))
 
-# They share their widths, and so most of their kernels.
+# Most share their widths, and so their kernels.
 ARCHITECTURES = {
     "rotary": Architecture(
         "llama",
@@ -56,6 +56,9 @@ ARCHITECTURES = {
         norm=Norm(centre=True, epsilon=1e-5, bias=True),
         positions="learned",
         tied=True,
+    ),
+    "round": Architecture(  # only a head whose width is whole groups is screened
+        "llama", VOCABULARY, width=128, context=1024, blocks=(_PLAIN,), norm=Norm(centre=False, epsilon=1e-5)
     ),
     "hybrid": Architecture(
         "hybrid",
