@@ -4,7 +4,6 @@ The roughly rounded model writes some texts and reads them back a stage at a tim
 replaced where they lie, so there is never a second copy of the model, nor more than one stage's statistics.
 """
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -40,7 +39,6 @@ class Calibration:
     def run(self) -> None:
         with np.errstate(all="ignore"):  # a NaN is reported where a token is chosen
             texts = self._write()
-            gc.collect()  # a lowering's cycles would keep the writing's cache
             rehearsal, every = self._rehearsal(READ_TOGETHER), list(stages(self._plan))
             stream: list[Floats] = []  # the residual stream of each text
             for done, stage in enumerate(every):

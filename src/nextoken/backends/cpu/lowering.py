@@ -48,7 +48,7 @@ class Lowering:
             Buffer(Domain.SEQUENCES, 8 * len(SEQUENCE_FIELDS), kept=True),
         )
         self.tokens = Use(self.tables.tokens, "pointer")
-        self._layers = Layers(self, workspace)
+        layers = Layers(self, workspace)  # not kept, as it refers back here and would delay freeing a model
         self._rounded: dict[tuple[str, Bytes], Buffer] = {}
         self._readers: dict[str, list[p.Op]] = defaultdict(list)
         for op in plan.ops:
@@ -58,7 +58,10 @@ class Lowering:
         for op in plan.ops:
             picked = isinstance(op, p.Pick) or any(self.domains[name] == Domain.PICKED for name in op.inputs)
             self.domains[op.name] = Domain.PICKED if picked else Domain.TOKENS
-            self._lower(op)
+            if isinstance(op, LAYER_OPS):
+                layers.lower(op)
+            else:
+                self._lower(op)
             self._round_for_readers(op)
         for name in (*plan.taps, p.LOGITS):
             if name in self.buffers:
@@ -124,8 +127,6 @@ class Lowering:
                 self.schedule.call(call, Domain.TOKENS)
             case p.Attend():
                 self._attend(op)
-            case _ if isinstance(op, LAYER_OPS):
-                self._layers.lower(op)
             case _:
                 reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
                 native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
