@@ -35,6 +35,10 @@ def spilled(kernel, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def passed(signature):
+    return sum(map(passed, signature)) if isinstance(signature, tuple) else signature != "constexpr"
+
+
 def test_every_kernel_compiles_and_fits(folder, tiny, tmp_path):
     half, exact = compiled_for(folder, "bf16", 2), compiled_for(tiny("pythia"), "exact", 1)
     kernels = half + exact + compiled_for(tiny("small"), "q4", 1)
@@ -44,6 +48,10 @@ def test_every_kernel_compiles_and_fits(folder, tiny, tmp_path):
     for kernel in kernels:
         assert ".target sm_90" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_BYTES
+        # The launcher passes what is not constant, in order, and two scratch pointers of its own.
+        assert (
+            len(re.findall(r"^\s*\.param ", kernel.asm["ptx"], re.M)) == passed((*kernel.src.signature.values(),)) + 2
+        )
         assert spilled(kernel, tmp_path) == 0
     for kernel in exact:
         assert not re.search(r"mma\.|\.tf32", kernel.asm["ptx"])

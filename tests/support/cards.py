@@ -58,6 +58,15 @@ def replaced(owner, name, value):
         setattr(owner, name, before)
 
 
+def _extents(arguments):
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            yield from _extents(argument)
+        elif isinstance(argument, torch.Tensor):
+            storage = argument.untyped_storage()
+            yield storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
 def _widened(handle):
     if handle.dtype != tl.bfloat16:
         return handle
@@ -69,11 +78,22 @@ def interpreting():
     """As TRITON_INTERPRET=1 would, but for a while: that has to be set before anything imports Triton.
 
     The interpreter holds bfloat16 as integers, which it multiplies as such and truncates to. Both are mended here.
+    Every load and store is checked against the memory that the kernel was given.
     """
     builder = interpreter.InterpreterBuilder
     plain_dot, plain_cast = builder.create_dot, builder.cast_impl
+    edges = []  # where the memory of the running kernel's arguments starts and stops, in order
+
+    def checked(access, mask_at):
+        def inner(self, pointers, *rest):
+            addresses = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
+            assert (np.searchsorted(edges[0], addresses, "right") % 2).all(), "an access outside every argument"
+            return access(self, pointers, *rest)
+
+        return inner
 
     def run(kernel, *args, **options):
+        edges[:] = [np.array([edge for extent in sorted(set(_extents(args))) for edge in extent], np.uint64)]
         scope = interpreter._patch_lang(tl.sum.fn)  # Triton's own functions see the language under another name
         try:
             with np.errstate(all="ignore"):
@@ -101,6 +121,8 @@ def interpreting():
         replaced(JITFunction, "__call__", call),
         replaced(builder, "create_dot", dot),
         replaced(builder, "cast_impl", cast),
+        replaced(builder, "create_masked_load", checked(builder.create_masked_load, 0)),
+        replaced(builder, "create_masked_store", checked(builder.create_masked_store, 1)),
         replaced(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
         replaced(card, "Card", HostCard),
     ):

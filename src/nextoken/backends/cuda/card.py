@@ -1,5 +1,6 @@
 """Every call that needs a real card: streams, pinned memory and graphs. The rest of the package only needs tensors."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -30,9 +31,11 @@ class Card:
     def working(self, what: str, cure: str) -> Iterator[None]:
         """Everything that touches the card happens in here, whichever thread it is on."""
         try:
-            with self._selected(), torch.inference_mode():
+            with self._selected(), torch.inference_mode(False):  # a caller's mode would freeze what is made here
                 yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):  # the driver's own
+                raise
             error.__traceback__ = None  # its frames hold what was allocated so far
             free = memory.show(self.free_bytes())
             raise CapacityError(f"The GPU has too little memory for {what}: {free} is free. {cure}") from None
@@ -71,9 +74,17 @@ class Card:
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Record launches without running them. They allocate nothing, and have run before, so nothing compiles."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._work, capture_error_mode="thread_local"):
-            launch()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting another model's graphs meanwhile would spoil the capture
+        try:
+            graph.capture_begin(capture_error_mode="thread_local")  # `torch.cuda.graph` would also empty every cache
+            try:
+                launch()
+            finally:
+                graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
         return graph.replay
 
 

@@ -198,8 +198,8 @@ class Lowering:
         tile = tiles.attention_tile(group, spec.head_width, self._replying, self._exact)
         shares = tiles.SHARES if self._replying else 1
         constants = {"HEADS": spec.heads, "GROUP": group, "WINDOW": spec.window or None, "SHARES": shares}
-        constants |= {"ROWS": tile.rows, "PADDED": tile.padded, "DTYPE": operand_type(self._store)}
-        constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
+        constants |= {"ROWS": tile.rows, "PADDED": tile.padded, "BLOCK": tile.block}
+        constants |= {"DTYPE": operand_type(self._store), "num_warps": tile.warps, "num_stages": tile.stages}
         if not self._replying:
             whole = q, keys, values, out, None, float(spec.scale)
             self._stages.append(Launch(attention.attend, Domain.SPANS, 1, (spec.heads,), whole, constants))

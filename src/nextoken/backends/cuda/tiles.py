@@ -6,7 +6,9 @@ the matrix units busy, and a reply's, sized to keep many reads of weights in fli
 
 from typing import NamedTuple
 
-SHARES = 16  # programs among which a reply token's pages are divided
+from nextoken.backends.base import PAGE
+
+SHARES = 16  # programs among which a reply token's attention is divided
 PROGRAMS = 256  # a reply's product is cut into about so many at least: two for each multiprocessor of a large card
 
 
@@ -21,6 +23,7 @@ class ProductTile(NamedTuple):
 class AttentionTile(NamedTuple):
     rows: int
     padded: int  # the head's width, as the matrix units need it
+    block: int  # positions that are scored at a time: a page, or a part of one
     warps: int
     stages: int
 
@@ -42,8 +45,9 @@ def span(exact: bool) -> int:
 def attention_tile(group: int, head_width: int, replying: bool, exact: bool) -> AttentionTile:
     padded = _power(head_width)
     rows = _power(group) if replying else span(exact)
-    wide = padded > 128
-    return AttentionTile(rows, padded, 8 if wide or exact else 4, 1 if wide or exact else 2)
+    if exact:
+        return AttentionTile(rows, padded, 32 if padded <= 64 else 16, 8, 1)
+    return AttentionTile(rows, padded, PAGE, 4, 2) if padded <= 128 else AttentionTile(rows, padded, PAGE, 8, 1)
 
 
 def _power(size: int) -> int:

@@ -1,8 +1,8 @@
-"""Attention over the paged cache, a page at a time, with a running softmax: no score is ever stored.
+"""Attention over the paged cache, a block of positions at a time, with a running softmax: no score is ever stored.
 
 For a prompt, a program takes many tokens of one head. For a reply's token it takes every head that shares one
-key/value head, and only a share of the pages, so that one token can keep the card busy; `merge` then joins the shares.
-Pages align to absolute positions, and one that a token cannot see changes nothing, so chunking does not alter a sum.
+key/value head, and only a share of the blocks, so that one token can keep the card busy; `merge` then joins the shares.
+Blocks align to absolute positions, and one that a token cannot see changes nothing, so chunking does not alter a sum.
 """
 
 import triton
@@ -18,7 +18,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def attend(
     count, step, queries, keys, values, out, sums, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
-    SHARES: tl.constexpr, DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr, SHARES: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """Grid: (spans, heads), or with `sums`, (tokens, key/value heads, shares)."""
     WIDTH: tl.constexpr = keys.head_width
@@ -37,8 +37,8 @@ def attend(
     table = step.pages + 2 * tl.load(step.tokens + token * FIELDS + TABLE) + keys.windowed
     positions, stop = start + later, start + tokens
 
-    first = 0 if WINDOW is None else tl.maximum(start + 1 - WINDOW, 0) // PAGE
-    last = (stop + PAGE - 1) // PAGE
+    first = 0 if WINDOW is None else tl.maximum(start + 1 - WINDOW, 0) // BLOCK
+    last = (stop + BLOCK - 1) // BLOCK
     each = (last - first + SHARES - 1) // SHARES
     first += tl.program_id(2) * each
     last = tl.minimum(first + each, last)
@@ -46,23 +46,24 @@ def attend(
     dims = tl.arange(0, PADDED)[None, :]
     mask = live[:, None] & (dims < WIDTH)
     q = tl.load(queries + heads[:, None] * WIDTH + dims, mask=mask, other=0).to(DTYPE)
-    within = (kv_head * PAGE + tl.arange(0, PAGE)[:, None]) * WIDTH + dims
+    within = (kv_head * PAGE + tl.arange(0, BLOCK)[:, None]) * WIDTH + dims
     peak = tl.full((ROWS,), LOWEST, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, PADDED), tl.float32)
     for index in range(first, last):
-        page = tl.load(table + 2 * index).to(tl.int64) * keys.stride
-        seen = index * PAGE + tl.arange(0, PAGE)
+        origin = index * BLOCK
+        block = tl.load(table + 2 * (origin // PAGE)).to(tl.int64) * keys.stride + origin % PAGE * WIDTH
+        seen = origin + tl.arange(0, BLOCK)
         written = (seen < stop)[:, None] & (dims < WIDTH)  # the rest of a page may hold anything, NaN included
-        k = tl.load(keys.memory + page + within, mask=written, other=0)
-        scores = dot(q, tl.trans(k), tl.zeros((ROWS, PAGE), tl.float32), DTYPE) * (scale * LOG2_E)
+        k = tl.load(keys.memory + block + within, mask=written, other=0)
+        scores = dot(q, tl.trans(k), tl.zeros((ROWS, BLOCK), tl.float32), DTYPE) * (scale * LOG2_E)
         visible = seen[None, :] <= positions[:, None]
         if WINDOW is not None:
             visible &= seen[None, :] > positions[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        v = tl.load(values.memory + page + within, mask=written, other=0)
+        v = tl.load(values.memory + block + within, mask=written, other=0)
         mixed = dot(weights, v, mixed * fade[:, None], DTYPE)
         total = total * fade + tl.sum(weights, 1)
         peak = higher
