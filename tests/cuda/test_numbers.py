@@ -96,6 +96,13 @@ def test_every_patch_matches_the_reference(tiny, load, kind):
     np.testing.assert_allclose(got["blocks.0.hook_resid_mid"], expected["blocks.0.hook_resid_mid"], atol=2e-4)
 
 
+def test_the_lens_and_a_sweep_match_the_reference(tiny, load):
+    pair = load(tiny("small")), nextoken.load(tiny("small"), backend="reference")
+    assert_close(*(model.lens([1, 2, 3]).logits for model in pair))
+    got, expected = (model.sweep([1, 2, 3], [1, 9, 3], 5, 6).scores for model in pair)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
 def test_a_window_slides_over_pages_that_are_given_back(tiny, load):
     model, reference = load(tiny("mistral")), nextoken.load(tiny("mistral"), backend="reference")
     model.engine.scheduler.chunk = 90
