@@ -17,8 +17,7 @@ from nextoken.engine import Engine, Reply, Request
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.patches import Patches
 from nextoken.prediction import Prediction
-from nextoken.probes.requests import PatchedRequestMaker
-from nextoken.request import Prompt, token_ids
+from nextoken.request import Prompt, RequestMaker, token_ids
 from nextoken.sampling import Sampler, log_softmax
 from nextoken.streaming import Stream, replies
 from nextoken.summary import summarise
@@ -38,7 +37,7 @@ class Model:
         self.name, self.architecture = checkpoint.name, checkpoint.architecture
         self.tokenizer, self.context, self.precision = engine.tokenizer, engine.context, engine.backend.precision
         penalised = self.tokenizer.chat_template is not None or self.architecture.family == "toy"
-        self.request = PatchedRequestMaker(engine, self.architecture.vocabulary, 1.1 if penalised else 1.0)
+        self.request = RequestMaker(engine, self.architecture.vocabulary, 1.1 if penalised else 1.0)
 
     def __repr__(self) -> str:
         return f"<nextoken.Model {self.name}, {self.precision} on {self.engine.backend.name}>"

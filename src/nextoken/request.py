@@ -10,7 +10,7 @@ import numpy as np
 
 from nextoken.engine import Engine, Request
 from nextoken.errors import OptionError, PromptError
-from nextoken.patches import PatchFunction
+from nextoken.patches import AffinePatch, PatchFunction, Site
 from nextoken.sampling import Sampling
 from nextoken.text.messages import check_tools
 from nextoken.text.stream import check_stops
@@ -55,6 +55,14 @@ def token_ids(ids: object, vocabulary: int) -> list[int]:
     return checked
 
 
+def fitted(engine: Engine, request: Request, name: str, patch: PatchFunction) -> PatchFunction:
+    """A built-in patch, checked against the run that it is for. A function stays as it is."""
+    if not isinstance(patch, AffinePatch):
+        return patch
+    positions = request.reach(engine.context)
+    return patch.at(Site(name, engine.editor.row_shape(name, positions), len(request.prompt), positions))
+
+
 @dataclass(frozen=True)
 class Chat:
     """A request for a chat reply, and the tools that the reply may call."""
@@ -68,10 +76,10 @@ class Chat:
 
 class RequestMaker:
     def __init__(self, engine: Engine, vocabulary: int, default_penalty: float) -> None:
-        self._engine, self._vocabulary, self.default_penalty = engine, vocabulary, default_penalty
+        self.engine, self._vocabulary, self.default_penalty = engine, vocabulary, default_penalty
 
     def prompt(self, prompt: Prompt) -> list[int]:
-        tokenizer, context = self._engine.tokenizer, self._engine.context
+        tokenizer, context = self.engine.tokenizer, self.engine.context
         ids = token_ids(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, self._vocabulary)
         if not ids:
             if tokenizer.start_id is None:
@@ -89,7 +97,7 @@ class RequestMaker:
             raise OptionError("patches must map a value's name to a function of (value, positions).", "patches")
         found: dict[str, PatchFunction] = {}
         for pattern, patch in patches.items():
-            for name in self._engine.editor.match([pattern], "patches"):
+            for name in self.engine.editor.match([pattern], "patches"):
                 if name in found:
                     raise OptionError(f"Two patches name {name}; combine them into one function.", "patches")
                 found[name] = patch
@@ -109,7 +117,7 @@ class RequestMaker:
         parallel_tool_calls: bool = True,
         **options: Any,
     ) -> Chat:
-        tokenizer, arguments, offer = self._engine.tokenizer, template_arguments or {}, None
+        tokenizer, arguments, offer = self.engine.tokenizer, template_arguments or {}, None
         if not isinstance(arguments, Mapping) or arguments.keys() & {"messages", "tools", "self"}:
             message = "template_arguments must map names other than messages and tools to values."
             raise OptionError(message, "template_arguments")
@@ -145,7 +153,7 @@ class RequestMaker:
         constrained = offer is not None or json_schema is not None or regex is not None
         if constrained and ignore_end:
             raise OptionError("ignore_end cannot go with a schema, a regex or tools. Leave it out.", "ignore_end")
-        return Request(
+        request = Request(
             sampling=Sampling.resolve(1.0 if constrained else self.default_penalty, **sampling),
             max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             stop=check_stops(stop),
@@ -155,6 +163,8 @@ class RequestMaker:
             prompt=self.prompt(prompt),
             constraint=self._grammar(json_schema, regex, offer) if constrained else None,
         )
+        request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
+        return request
 
     def _grammar(self, json_schema: Any, regex: str | None, offer: "Tools | None") -> "Grammar":
         from nextoken.structured.grammar import json_rule, regex_rule
@@ -171,4 +181,4 @@ class RequestMaker:
     def _compile(self) -> "Compiler":
         from nextoken.structured.grammar import Compiler
 
-        return Compiler(self._engine.tokenizer)
+        return Compiler(self.engine.tokenizer)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from nextoken.cli.decisions import MaxTokens
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions, _pairs
+from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions, parse_pairs
 from nextoken.cli.patching import PatchOptions
 from nextoken.cli.terminal import bar, print_json, quoted, show, table, write
 from nextoken.errors import OptionError
@@ -33,7 +33,7 @@ def compare(
     Patches apply to the second run alone. --vs takes model, precision, backend, or an option for choosing.
     """
     options, text, patches = sampling.keywords(), source.read(), patching.patches()
-    changes = {name.replace("-", "_"): value for name, value in _pairs(vs, "vs").items()}
+    changes = {name.replace("-", "_"): value for name, value in parse_pairs(vs, "vs").items()}
     if not (changes or patches):
         raise OptionError("Say how the second run differs, as in --vs precision=q4 or --zero-head 9.6.")
     loading = {name: str(changes.pop(name)) for name in _LOADING if name in changes}

@@ -90,7 +90,7 @@ class SamplingOptions:
 
         given = asdict(self) | {
             "sample": self.sample or None,
-            "logit_bias": _pairs(self.logit_bias, "logit_bias") or None,
+            "logit_bias": parse_pairs(self.logit_bias, "logit_bias") or None,
         }
         given = {name: value for name, value in given.items() if value is not None}
         Sampling.resolve(1.0, **given)
@@ -145,7 +145,7 @@ class MessageOptions:
         return system + [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
 
     def template_arguments(self) -> dict[str, Any]:
-        arguments = _pairs(self.template_arg, "template_arg")
+        arguments = parse_pairs(self.template_arg, "template_arg")
         for name in arguments.keys() & {"messages", "self"}:
             raise OptionError(f"template_arg cannot set {name}. Give the message as the text.", "template_arg")
         return arguments
@@ -166,7 +166,7 @@ class TextOptions(MessageOptions):
         return model.chat_prompt(self.messages(text), **self.template_arguments()) if self.chat else text
 
 
-def _pairs(items: list[str] | None, name: str) -> dict[str, Any]:
+def parse_pairs(items: list[str] | None, name: str) -> dict[str, Any]:
     """NAME=VALUE items. A value is JSON where it can be, and else text."""
     pairs = {}
     for item in items or ():

@@ -42,9 +42,12 @@ class Engine:
     def submit(self, request: Request) -> Sequence:
         """Queue a request. It makes progress whenever any thread calls `step`."""
         edits = self.editor.edits(request.taps, request.patches)
-        sequence = Sequence(request, edits, self.tokenizer, self.context)
-        if len(request.prompt) > (capacity := self.scheduler.pool.capacity(sequence.observed)):
-            raise cache_too_small(len(request.prompt), capacity)
+        return self.enqueue(Sequence(request, edits, self.tokenizer, self.context))
+
+    def enqueue(self, sequence: Sequence) -> Sequence:
+        """Queue a sequence that the caller has made."""
+        if len(sequence.tokens) > (capacity := self.scheduler.pool.capacity(sequence.observed)):
+            raise cache_too_small(len(sequence.tokens), capacity)
         self.scheduler.waiting.append(sequence)
         return sequence
 

@@ -38,6 +38,10 @@ class Request:
     on_taps: Callable[[int, dict[str, Floats]], None] | None = None  # (first position, values)
     on_choice: Callable[[Sampler, Floats, int], None] | None = None  # (sampler, logits, token), before it is appended
 
+    def reach(self, context: int) -> int:
+        """The most tokens that its sequence can come to hold."""
+        return min(context, len(self.prompt) + self.max_tokens)
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
@@ -74,7 +78,7 @@ class Sequence:
         self.request, self._edits = request, edits
         self.taps_from = 0 if edits.called else request.taps_from  # a Python patch sees its prompt whole
         self.tokens = list(request.prompt)
-        self.limit = min(context, len(self.tokens) + request.max_tokens)  # the most tokens it can come to hold
+        self.limit = request.reach(context)
         self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
         self.table = PageTable()
         self.computed = 0  # positions whose keys and values are in the cache
@@ -123,23 +127,24 @@ class Sequence:
             if request.on_choice:
                 request.on_choice(self.sampler, logits, token)
             if token in self._end_ids:
-                self._finish("end token")
+                self.finish("end token")
                 return
             self.sampler.accept(token)
             self.tokens.append(token)
             self._show(self._text.push(token), token)
         if self._text.stopped:
-            self._finish("stop string")
+            self.finish("stop string")
         elif request.constraint and request.constraint.finished:
-            self._finish("constraint")
+            self.finish("constraint")
         elif len(self.tokens) >= self.limit:
-            self._finish("max_tokens" if self.limit == len(request.prompt) + request.max_tokens else "context")
+            self.finish("max_tokens" if self.limit == len(request.prompt) + request.max_tokens else "context")
 
     def _show(self, text: str, token: int | None) -> None:
         self._shown.append(text)
         self.pieces.append(Piece(text, token))
 
-    def _finish(self, why: StoppedBy) -> None:
+    def finish(self, why: StoppedBy) -> None:
+        """Complete the reply."""
         if rest := self._text.finish():
             self._show(rest, None)
         prompt = len(self.request.prompt)

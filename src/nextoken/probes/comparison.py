@@ -10,9 +10,8 @@ from nextoken.arrays import Array, Floats
 from nextoken.backends import memory
 from nextoken.engine import Reply, Request
 from nextoken.errors import CapacityError, OptionError
-from nextoken.probes.requests import PatchedRequestMaker, reach
 from nextoken.probes.tracing import SMALL
-from nextoken.request import Prompt
+from nextoken.request import Prompt, RequestMaker
 from nextoken.sampling import Sampler, Sampling
 from nextoken.streaming import replies
 
@@ -40,7 +39,7 @@ class Comparison:
 
 
 def compare_runs(
-    makers: tuple[PatchedRequestMaker, PatchedRequestMaker],
+    makers: tuple[RequestMaker, RequestMaker],
     prompt: Prompt,
     own: tuple[Mapping[str, Any] | None, Mapping[str, Any] | None],
     shared: Mapping[str, Any],
@@ -51,7 +50,7 @@ def compare_runs(
         raise OptionError("The two models have different vocabularies, so their tokens cannot be compared.", "other")
     first, second = _requests(makers, ids, own, shared)
 
-    size = 4 * tokenizer.size * (reach(engines[0], first) - len(ids))
+    size = 4 * tokenizer.size * (first.reach(engines[0].context) - len(ids))
     if size > SMALL and size > (free := memory.available()):
         raise CapacityError(
             f"The first run's logits may need {memory.show(size)} and {memory.show(free)} is available. "
@@ -96,7 +95,7 @@ def _adjusted(sampler: Sampler, logits: Floats) -> Array:
 
 
 def _requests(
-    makers: tuple[PatchedRequestMaker, ...],
+    makers: tuple[RequestMaker, ...],
     ids: list[int],
     own: tuple[Mapping[str, Any] | None, ...],
     shared: Mapping[str, Any],

@@ -33,7 +33,7 @@ class Recording(Sequence):
 
     def run(self) -> tuple[dict[str, Floats], Floats]:
         """The taps and the logits."""
-        self._engine.scheduler.waiting.append(self)
+        self._engine.enqueue(self)
         try:
             deque(self._engine.pieces(self), maxlen=0)
             taps = {name: _joined(name, self._chunks.pop(name)) for name in self.request.taps}
@@ -44,15 +44,15 @@ class Recording(Sequence):
     def choose(self, logits: Floats) -> None:
         self._keep_logits(len(self.tokens) - 1, logits[None])
         if self._ending:
-            super()._finish(self._ending)
+            super().finish(self._ending)
         else:
             super().choose(logits)
 
-    def _finish(self, why: StoppedBy) -> None:
+    def finish(self, why: StoppedBy) -> None:
         if self.computed < len(self.tokens):
             self._ending = why
         else:
-            super()._finish(why)
+            super().finish(why)
 
     def _keep_logits(self, first: int, rows: Floats) -> None:
         self._logits[first - self._logits_start :][: len(rows)] = rows

@@ -19,11 +19,11 @@ from nextoken.engine.pages import PageTable
 from nextoken.errors import OptionError, PromptError
 from nextoken.patches import AffinePatch, is_grid
 from nextoken.probes.helpers import combine, copy_from
-from nextoken.probes.requests import fitted
 from nextoken.probes.resuming import borrowed, cache_is_full
 from nextoken.probes.trace import Trace
 from nextoken.probes.tracing import take_trace
 from nextoken.probes.words import token_of
+from nextoken.request import fitted
 from nextoken.sampling import log_softmax
 
 _RUNS = 64  # in one step

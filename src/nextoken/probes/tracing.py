@@ -9,7 +9,6 @@ from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.errors import CapacityError, OptionError
 from nextoken.probes.recording import Recording
-from nextoken.probes.requests import reach
 from nextoken.probes.trace import Trace
 from nextoken.request import whole_number
 
@@ -30,7 +29,7 @@ def take_trace(
     if logits not in ("all", "last"):
         raise OptionError(f"logits must be 'all' or 'last', not {logits!r}.", "logits")
     limit = MEMORY_LIMIT if memory_limit is None else whole_number("memory_limit", memory_limit, 1)
-    editor, prompt_tokens, positions = engine.editor, len(request.prompt), reach(engine, request)
+    editor, prompt_tokens, positions = engine.editor, len(request.prompt), request.reach(engine.context)
     start = position_in("start", start, prompt_tokens)
     logits_start = start if logits == "all" else prompt_tokens - 1
     logit_bytes = 4 * (positions - logits_start) * checkpoint.architecture.vocabulary
