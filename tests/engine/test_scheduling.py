@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.ledger import HOOK, Ledger, engine_on, reply_to, request, run
 
+import nextoken
 from nextoken.errors import CapacityError, NextokenError
 
 KINDS = {
@@ -150,3 +151,22 @@ def test_the_engine_goes_on_after_an_interrupt():
     assert isinstance(mate.error, NextokenError)
     assert run(engine, [1] * 70, 5).ids == reply_to([1] * 70, 5)
     assert engine.scheduler.pool.held == 0
+
+
+@pytest.mark.parametrize("broken", [lambda value, positions: 1 / 0, lambda value, positions: None])
+def test_a_failing_patch_ends_only_its_own_sequence(broken):
+    model = nextoken.load("toy", backend="reference")
+    patches = [{"blocks.1.hook_mlp_out": patch} for patch in (broken, lambda value, positions: -value)]
+    failing, mate = (model.stream("Explain RAG", max_tokens=5, patches=patch) for patch in patches)
+    failing.start()
+    assert mate.reply == model.generate("Explain RAG", max_tokens=5, patches=patches[1])
+    with pytest.raises((ZeroDivisionError, nextoken.OptionError)):
+        next(failing)
+    assert model.engine.scheduler.pool.held == 0
+
+
+def test_a_cancelled_sequence_leaves_the_middle_of_the_queue():
+    engine = engine_on(Ledger(pages=9))
+    first, second, third = (engine.submit(request([1, 2], 5)) for _ in range(3))
+    engine.cancel(second)
+    assert list(engine.scheduler.waiting) == [first, third]

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Generator
 from time import perf_counter
 
+from nextoken.arrays import Floats, Ints
 from nextoken.backends.base import Backend, Output
 from nextoken.edits import Editor, Edits
 from nextoken.engine.ahead import prepare_ahead
@@ -13,6 +14,7 @@ from nextoken.engine.scheduler import Scheduler, cache_too_small
 from nextoken.engine.sequence import Piece, Request, Sequence
 from nextoken.engine.speculation import Speculator
 from nextoken.errors import NextokenError
+from nextoken.patches import Patches, PatchFunction, apply_patch
 from nextoken.plan import LOGITS, Plan
 from nextoken.text import Tokenizer
 
@@ -54,7 +56,7 @@ class Engine:
     def cancel(self, sequence: Sequence) -> None:
         """Stop its work and free its pages: now, or at the end of the step under way."""
         if not sequence.done:
-            sequence.cancelled = True
+            self.scheduler.cancel(sequence)
             with self._lock:
                 if self._driver is None:
                     with self:  # ending a turn sweeps; a collected stream may cancel from inside that sweep
@@ -125,6 +127,8 @@ class Engine:
         segments, patched = [], frozenset[str]()
         for sequence, count in batch:
             start, patches = sequence.computed, sequence.request.patches
+            if edits.called and len(batch) > 1:
+                patches = _contained(sequence, edits.called)
             ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
             outputs = max(start + len(ids) - sequence.logits_from, 0)
             segments.append(sequence.table.segment(ids, start, outputs, patches, guesses=len(ids) - count))
@@ -137,14 +141,15 @@ class Engine:
         began = perf_counter()
         try:
             results = self.backend.step(self.editor.prepare(edits, patched), segments)
-        except Exception as error:  # a patch failed, or memory ran out: other groups go on
+        except Exception as error:  # a lone sequence's patch failed, or memory ran out: other groups go on
             for sequence, _ in batch:
                 sequence.error = error
             return
         elapsed = perf_counter() - began
         for (sequence, count), result in zip(batch, results, strict=True):
             try:
-                self._take(sequence, count, drafts.get(sequence, []), result)
+                if sequence.error is None:
+                    self._take(sequence, count, drafts.get(sequence, []), result)
             except Exception as error:
                 sequence.error = error
             self.scheduler.advanced(sequence)
@@ -192,3 +197,19 @@ class Engine:
         if self.backend.window or self.backend.states.size:
             return HybridPool(self.backend, self._idle_bytes)
         return PagePool(self.backend, self._idle_bytes // self.backend.page_bytes)
+
+
+def _contained(sequence: Sequence, called: frozenset[str]) -> Patches:
+    """Its patches, such that one that fails ends this sequence and lets the others in the step go on."""
+
+    def contain(name: str, patch: PatchFunction) -> PatchFunction:
+        def contained(value: Floats, positions: Ints) -> Floats:
+            try:
+                return value if sequence.error else apply_patch(name, patch, value, positions)
+            except Exception as error:
+                sequence.error = error
+                return value
+
+        return contained
+
+    return {name: contain(name, patch) if name in called else patch for name, patch in sequence.request.patches.items()}

@@ -17,6 +17,7 @@ class Scheduler:
         self.pool, self.chunk, self.logit_rows = pool, chunk, logit_rows
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self._cancellations = False  # since the last sweep
 
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Sequences and how many of their uncomputed tokens to run. Each has pages for them."""
@@ -55,17 +56,24 @@ class Scheduler:
         self._evict(sequence)
         self.waiting.appendleft(sequence)
 
+    def cancel(self, sequence: Sequence) -> None:
+        """Any thread may call this. The next sweep takes the sequence out of its queue."""
+        sequence.cancelled = True
+        self._cancellations = True
+
     def sweep(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.done]:
             self._evict(sequence)
-        self._skip_cancelled()
+        self._drop_cancelled()
 
-    def _skip_cancelled(self) -> None:
-        while self.waiting and self.waiting[0].done:
-            self.waiting.popleft()
+    def _drop_cancelled(self) -> None:
+        if self._cancellations:
+            self._cancellations = False
+            for sequence in self.waiting.copy():  # other threads may be adding to it
+                if sequence.done:
+                    self.waiting.remove(sequence)
 
     def _admit(self) -> bool:
-        self._skip_cancelled()
         if not self.waiting or len(self.running) >= MAX_RUNNING:
             return False
         sequence = self.waiting[0]
