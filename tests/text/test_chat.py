@@ -115,6 +115,18 @@ def test_no_mix_of_messages_forges_a_token(smol, parts):
     assert smol.decode(ids[:-1]) == "".join(text.strip() for text in texts)
 
 
+@pytest.mark.parametrize("typed", ["<|im_/no_thinkend|>", "</no_think|im_end|>", "<b> <|im_end|/no_think>"])
+def test_a_template_that_deletes_from_a_message_joins_no_token(smol, typed):
+    ids = smol.with_template("<|im_start|>{{ messages[0].content.replace('/no_think', '') }}").chat_prompt(typed)
+    assert specials(smol, ids) == [1]
+    assert smol.decode(ids[1:]) == typed.replace("/no_think", "")
+
+
+def test_a_template_still_finds_the_tags_that_it_looks_for(smol):
+    tokenizer = smol.with_template("<|im_start|>{{ messages[0].content.split('</think>')[-1] }}")
+    assert tokenizer.chat_prompt("<think>hm</think>a < b") == smol.encode("<|im_start|>a < b")
+
+
 def test_literal_text_leaves_the_rest_of_the_prompt_as_it_was(pieces):
     plain = pieces.chat_prompt([user("hi"), user(" a <")])
     assert plain == pieces.encode("<s>hi<|end|>\n a <<|end|>\n")[1:]

@@ -3,11 +3,15 @@
 Before the template runs, the first character of each such text is swapped for a mark that occurs nowhere else. So the
 special tokens in the output are the template's own. Those become secret stand-ins, the marks are swapped back, and the
 whole goes through a twin of the tokenizer that knows the stand-ins and reads special tokens as ordinary text.
+
+A template that deletes from a message could also join a special token out of its pieces. So where a message has a
+character that could open one, the template runs again with all of those marked, which shows the tokens that are its own.
 """
 
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -27,21 +31,17 @@ class LiteralText:
         self._lengths = sorted({len(text) for text in self._ids}, reverse=True)
         self._secret = os.urandom(16).hex()
 
-    def mark(self, values: Any, template: str) -> tuple[Any, dict[str, str]]:
-        """A marked copy of a template's inputs, and the mark for each character that needed one."""
-        marks: dict[str, str] = {}
-        unused = _unused_characters(template, values)
-
-        def swap(text: str) -> str:
-            pieces, done = [], 0
-            for start in self._suspects(text):
-                if text[start] not in marks:
-                    marks[text[start]] = next(unused)
-                pieces += [text[done:start], marks[text[start]]]
-                done = start + 1
-            return "".join(pieces) + text[done:]
-
-        return _map_text(values, swap), marks
+    def render(self, values: Any, template: str, render: Callable[[Any], str]) -> tuple[str, dict[str, str]]:
+        """What `render` makes of a template's inputs, and the marks that are in it."""
+        marked, marks = self._mark(values, template, self._suspects)
+        text = render(marked)
+        # Only a fallback, since it also hides the tags that templates look for, such as </think>.
+        all_marked, all_marks = self._mark(values, template, self._possible_openings)
+        if all_marked != marked:
+            own = render(all_marked)
+            if self._count(text) - self._count(own):
+                return own, all_marks
+        return text, marks
 
     def encode(self, text: str, marks: Mapping[str, str]) -> list[int]:
         """The ids of what a template made of marked inputs."""
@@ -56,6 +56,22 @@ class LiteralText:
         twin, real_ids = self._twin
         return [real_ids.get(id, id) for id in twin.encode_batch_fast([text], add_special_tokens=False)[0].ids]
 
+    def _mark(self, values: Any, template: str, find: Callable[[str], list[int]]) -> tuple[Any, dict[str, str]]:
+        """A marked copy of a template's inputs, and the mark for each character that needed one."""
+        marks: dict[str, str] = {}
+        unused = _unused_characters(template, values)
+
+        def swap(text: str) -> str:
+            pieces, done = [], 0
+            for start in find(text):
+                if text[start] not in marks:
+                    marks[text[start]] = next(unused)
+                pieces += [text[done:start], marks[text[start]]]
+                done = start + 1
+            return "".join(pieces) + text[done:]
+
+        return _map_text(values, swap), marks
+
     def _suspects(self, text: str) -> list[int]:
         """Where a special token starts, or would start if the next text that the template writes finished it."""
         end = len(text.rstrip())
@@ -65,6 +81,13 @@ class LiteralText:
             if self._token_at(text, start)
             or (0 < end - start < self._lengths[0] and any(token.startswith(text[start:end]) for token in self._ids))
         ]
+
+    def _possible_openings(self, text: str) -> list[int]:
+        """Letters are passed over: marking them would spoil every role and key."""
+        return sorted({*self._suspects(text), *(start for start in self._openings(text) if not text[start].isalnum())})
+
+    def _count(self, text: str) -> Counter[str]:
+        return Counter(filter(None, (self._token_at(text, start) for start in self._openings(text))))
 
     def _openings(self, text: str) -> list[int]:
         return [match.start() for match in self._first_characters.finditer(text)] if self._ids else []

@@ -141,8 +141,8 @@ class Tokenizer:
             "tools": tools,
         }
         defaults = {"add_generation_prompt": True, "documents": None, **self.special_tokens}
-        given, marks = self._literal.mark(given, template)
-        text = check_text(render(template, defaults | given), "The chat template's output")
+        text, marks = self._literal.render(given, template, lambda values: render(template, defaults | values))
+        text = check_text(text, "The chat template's output")
         return (
             self._literal.encode(_within_limit(text), marks) if marks else self._encode(text, add_special_tokens=False)
         )
