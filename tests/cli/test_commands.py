@@ -167,3 +167,14 @@ def test_a_models_text_cannot_drive_the_terminal(cli, monkeypatch):
 def test_json_has_no_infinities(capsys):
     terminal.print_json({"a": np.array([1, -np.inf, np.nan])})
     assert capsys.readouterr().out == '{"a": [1.0, null, null]}\n'
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_schema_or_a_regex_shapes_the_reply(cli, tmp_path, command):
+    ask = partial(cli, command, "Is ice cold?", "--no-speculate")
+    (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}')
+    assert ask("--json-schema", schema).out in ("true\n", "false\n")
+    assert ask("--regex", "yes|no").out in ("yes\n", "no\n")
+    for text, cause in (("{", "is not JSON"), ("null", "must hold a JSON schema")):
+        schema.write_text(text)
+        assert cause in ask("--json-schema", schema).err

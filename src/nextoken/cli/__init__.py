@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from nextoken.cli.groups import Commands, register
+from nextoken.cli.groups import NO_VALUE, Commands, register
 from nextoken.cli.options import in_flags
 from nextoken.cli.terminal import note
 from nextoken.errors import NextokenError
@@ -86,7 +86,9 @@ def _print_version(asked: bool) -> None:
 
 
 def _nextoken(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, metavar=NO_VALUE, help="Show the version.")
+    ] = False,
 ) -> None:
     """Run a small language model, and see what it does. Try: nextoken chat "Explain RAG" """
 

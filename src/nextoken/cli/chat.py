@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from nextoken.cli.options import Json, MessageOptions, ModelOptions, SamplingOptions, StoppingOptions
+from nextoken.cli.options import Json, MessageOptions, ModelOptions, SamplingOptions, ShapeOptions, StoppingOptions
 from nextoken.cli.reading import read_lines
 from nextoken.cli.replying import show_reply
 from nextoken.cli.terminal import note
@@ -16,10 +16,11 @@ def chat(
     loader: ModelOptions,
     stopping: StoppingOptions,
     sampling: SamplingOptions,
+    shape: ShapeOptions,
     json: Json = False,
 ) -> None:
     """Answer one message. With no message, hold a conversation: each line is a turn."""
-    options = stopping.keywords() | sampling.keywords()
+    options = stopping.keywords() | sampling.keywords() | shape.keywords()
     arguments = source.template_arguments()
     message = None if source.text is None and source.file is None else source.read()
     model = loader.load()

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, StoppingOptions, TextOptions, option
+from nextoken.cli.options import Json, ModelOptions, SamplingOptions, ShapeOptions, StoppingOptions, TextOptions, option
 from nextoken.cli.replying import show_reply
 
 NoCache = Annotated[bool, option("Model", "The textbook loop: recompute every position at every step.", "--no-cache")]
@@ -13,11 +13,12 @@ def generate(
     loader: ModelOptions,
     stopping: StoppingOptions,
     sampling: SamplingOptions,
+    shape: ShapeOptions,
     no_cache: NoCache = False,
     json: Json = False,
 ) -> None:
     """Continue a text, and print the continuation as it is made."""
-    options = stopping.keywords() | sampling.keywords() | {"cache": not no_cache}
+    options = stopping.keywords() | sampling.keywords() | shape.keywords() | {"cache": not no_cache}
     text = source.read()
     model = loader.load()
     if source.chat:

@@ -10,6 +10,8 @@ from typing import Any, get_args
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+NO_VALUE = " "  # a flag's metavar; without one, the help suggests that it takes a value
+
 
 class _PlainHelpFlag:
     """Left unset, --help would go through pydantic on every run: see `_convert`."""
@@ -17,7 +19,7 @@ class _PlainHelpFlag:
     def get_help_option(self, ctx: Any) -> Any:
         flag = super().get_help_option(ctx)  # type: ignore[misc]
         if flag is not None:
-            flag.default = False
+            flag.default, flag.metavar = False, NO_VALUE
         return flag
 
 
@@ -52,7 +54,7 @@ def register(app: typer.Typer, name: str, summary: str, command: Callable[..., N
             parameter: Any
             for parameter in self.params:
                 if getattr(parameter, "is_flag", False):
-                    parameter.metavar = " "  # or the help would suggest that a flag takes a value
+                    parameter.metavar = NO_VALUE
                 if parameter.name in kinds and not _has_checks(parameter):
                     parameter.process_value = partial(_convert, kinds[parameter.name], parameter.process_value)
 

@@ -114,6 +114,25 @@ class StoppingOptions:
 
 
 @dataclass(frozen=True)
+class ShapeOptions:
+    """The form that a reply must have."""
+
+    json_schema: Annotated[
+        Path | None, option("Shape", "Make the reply JSON that fits this schema.", metavar="FILE")
+    ] = None
+    regex: Annotated[str | None, option("Shape", "Make the whole reply match this.", metavar="PATTERN")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        try:
+            schema = self.json_schema and json.loads(read_text(self.json_schema))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise OptionError(f"{self.json_schema} is not JSON: {error}.", "json_schema") from None
+        if self.json_schema and not isinstance(schema, dict):
+            raise OptionError(f"{self.json_schema} must hold a JSON schema, which is an object.", "json_schema")
+        return {"json_schema": schema, "regex": self.regex}
+
+
+@dataclass(frozen=True)
 class MessageOptions:
     """A text, and what goes with it through the chat template."""
 
