@@ -5,7 +5,7 @@ special tokens in the output are the template's own. Those become secret stand-i
 whole goes through a twin of the tokenizer that knows the stand-ins and reads special tokens as ordinary text.
 
 A template that deletes from a message could also join a special token out of its pieces. So where a message has a
-character that could open one, the template runs again with all of those marked, which shows the tokens that are its own.
+character that could open one, the template runs again with all of those marked, to show which tokens are its own.
 """
 
 import json
