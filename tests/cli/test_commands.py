@@ -178,3 +178,13 @@ def test_a_schema_or_a_regex_shapes_the_reply(cli, tmp_path, command):
     for text, cause in (("{", "is not JSON"), ("null", "must hold a JSON schema")):
         schema.write_text(text)
         assert cause in ask("--json-schema", schema).err
+
+
+def test_a_log_hears_only_of_slow_work(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "QUIET_SECONDS", 1e9)
+    with terminal.progress() as report:
+        report("quick", 1, 2)
+        monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
+        report("slow", 1, 2)
+        report("slow", 2, 2)
+    assert capsys.readouterr().err == "slow ...\n"

@@ -25,9 +25,17 @@ def cache(
         print_json({"folder": str(folder), "size": size, "freed": freed, "entries": list(map(asdict, entries))})
         return
     if entries:
-        rows = table("kind", "name", "size", "last used", left=("kind", "name", "last used"))
-        for entry in reversed(entries):
-            used = f"{datetime.fromtimestamp(entry.used):%Y-%m-%d %H:%M}"
-            rows.add_row(entry.kind, harmless(entry.name.rpartition("-")[0]), size_text(entry.size), used)
-        show(rows)
+        _show(entries)
     write(f"{f'Freed {size_text(freed)}. ' if clear else ''}{folder} holds {size_text(size)}.\n")
+
+
+def _show(entries: list[diskcache.Entry]) -> None:
+    """One line for all the entries of a name, since a kernel is compiled for many shapes. The latest come first."""
+    named: dict[tuple[str, str], list[diskcache.Entry]] = {}
+    for entry in reversed(entries):
+        named.setdefault((entry.kind, entry.name.rpartition("-")[0]), []).append(entry)
+    rows = table("kind", "name", "entries", "size", "last used", left=("kind", "name", "last used"))
+    for (kind, name), group in named.items():
+        used = f"{datetime.fromtimestamp(group[0].used):%Y-%m-%d %H:%M}"
+        rows.add_row(kind, harmless(name), str(len(group)), size_text(sum(entry.size for entry in group)), used)
+    show(rows)

@@ -24,16 +24,13 @@ def predict(
     options, text = sampling.keywords(), source.read()
     model = loader.load()
     step = model.predict(source.prompt(model, text), **options)
-    leaders = step.top(top)
     if json:
         fields = {name: getattr(step, name) for name in ("token", "text", "seed", "ids")}
         arrays = {name: getattr(step, name) for name in ("logits", "probs", "final")}
-        print_json(fields | {"top": list(map(asdict, leaders))} | arrays)
+        print_json(fields | {"top": list(map(asdict, step.top(top)))} | arrays)
         return
-    if all(candidate.id != step.token for candidate in leaders):
-        leaders.append(step.candidate(step.token))
     rows = table("", "token", "id", "logit", "probability", "", "final")
-    for candidate in leaders:
+    for candidate in step.shortlist(top):
         chosen = candidate.id == step.token
         rows.add_row(
             ">" * chosen,

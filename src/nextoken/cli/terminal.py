@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
 _STYLES = {"dim": "2", "red": "31"}
+QUIET_SECONDS = 2  # work that is over by then leaves no line in a log
 
 
 def harmless(text: str) -> str:
@@ -96,6 +98,7 @@ def progress() -> Iterator["Callable[[str, int, int], None]"]:
     In a log, each label is written once. It is drawn by hand, since importing rich would delay the first token.
     """
     live, last = sys.stderr.isatty(), ""
+    started = time.monotonic()
 
     def redraw(line: str) -> None:
         nonlocal last
@@ -107,7 +110,7 @@ def progress() -> Iterator["Callable[[str, int, int], None]"]:
         nonlocal last
         if live:
             redraw(f"{harmless(label)[:48]} {f'{done / total:4.0%} {bar(done / total, 20)}' if total else '...'}")
-        elif label != last:
+        elif label != last and time.monotonic() - started >= QUIET_SECONDS:
             note(f"{label} ...")
             last = label
 

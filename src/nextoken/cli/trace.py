@@ -21,7 +21,9 @@ def trace(
     loader: ModelOptions,
     sampling: SamplingOptions,
     patching: PatchOptions,
-    max_tokens: Annotated[int, typer.Option(min=0, help="Also generate and trace this many tokens.")] = 0,
+    max_tokens: Annotated[
+        int, typer.Option(min=0, help="Also generate and trace this many tokens. With --html, 0 means 16.")
+    ] = 0,
     tap: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Show or save these values: a name or a glob. Repeatable.")
     ] = None,
