@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # so that naming a probe's result does not import the probe
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -17,12 +17,12 @@ from nextoken.engine import Engine, Reply, Request
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.patches import Patches
 from nextoken.prediction import Prediction
-from nextoken.request import Prompt, RequestMaker, token_ids
+from nextoken.request import Prompt, RequestMaker, switch, token_ids
 from nextoken.sampling import Sampler, log_softmax
 from nextoken.streaming import Stream, replies
 from nextoken.summary import summarise
 
-Messages = str | Iterable[Mapping[str, Any]]
+Messages = str | Sequence[Mapping[str, Any]]
 
 
 class Model:
@@ -43,7 +43,7 @@ class Model:
         return f"<nextoken.Model {self.name}, {self.precision} on {self.engine.backend.name}>"
 
     def encode(self, text: str, prepend_bos: bool = False) -> list[int]:
-        return self.tokenizer.encode(text, prepend_bos)
+        return self.tokenizer.encode(text, switch("prepend_bos", prepend_bos, False))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.tokenizer.decode(token_ids(ids, self.architecture.vocabulary))
@@ -147,6 +147,8 @@ class Model:
 
     def explain(self, trace: probes.Trace, step: int = 0) -> Prediction:
         """A step of a trace, laid open. Step 0 chooses the token after the prompt."""
+        if not isinstance(trace, probes.Trace):
+            raise OptionError(f"explain takes a trace, not a {type(trace).__name__}; for a prompt, use predict.")
         trace.require(self.checkpoint)
         return trace.prediction(self.tokenizer, step)
 
@@ -188,6 +190,8 @@ class Model:
         `first` and `second` are each run's own options, over those that both share. The second runs on `other`, such
         as the same model at another precision. Both draw with one seed, and `max_tokens` is 32 unless given.
         """
+        if not isinstance(other, Model | None):
+            raise OptionError(f"other must be a model from nextoken.load, not {other!r:.60}.", "other")
         other = other or self
         return probes.compare_runs((self.request, other.request), prompt, (first, second), options)
 

@@ -38,16 +38,17 @@ def switch(name: str, value: object, default: bool) -> bool:
     return default if value is None else bool(value)
 
 
-def token_ids(ids: object, vocabulary: int) -> list[int]:
+def token_ids(ids: object, vocabulary: int, expected: str = "a list of token ids") -> list[int]:
     if isinstance(ids, np.ndarray):
         ids = ids.tolist()
     if isinstance(ids, bytes | str | Mapping) or not isinstance(ids, Iterable):
-        raise PromptError(f"Expected text or a list of token ids, not {type(ids).__name__}.")
+        raise PromptError(f"Expected {expected}, not {type(ids).__name__}.")
     checked = list(ids)
     if set(map(type, checked)) - {int}:
         for token in checked:
             if isinstance(token, bool) or not isinstance(token, Integral):
-                raise PromptError(f"A token id is a whole number, not {token!r:.60}. For messages, use chat.")
+                cure = "For several prompts, use generate_many; for messages, use chat."
+                raise PromptError(f"A token id is a whole number, not {token!r:.60}. {cure}")
         checked = [int(token) for token in checked]
     if checked and not 0 <= min(checked) <= max(checked) < vocabulary:
         token = next(token for token in checked if not 0 <= token < vocabulary)
@@ -80,7 +81,8 @@ class RequestMaker:
 
     def prompt(self, prompt: Prompt) -> list[int]:
         tokenizer, context = self.engine.tokenizer, self.engine.context
-        ids = token_ids(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, self._vocabulary)
+        given = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        ids = token_ids(given, self._vocabulary, "text or a list of token ids")
         if not ids:
             if tokenizer.start_id is None:
                 raise PromptError("The prompt is empty and this model has no start token; give it some text.")
@@ -124,7 +126,7 @@ class RequestMaker:
         if check_tools(tools):
             from nextoken.structured.tools import Tools
 
-            offer = Tools(tokenizer, tools, tool_choice, bool(parallel_tool_calls))
+            offer = Tools(tokenizer, tools, tool_choice, switch("parallel_tool_calls", parallel_tool_calls, True))
             messages, offer = offer.history(messages), offer if offer.offered else None
         elif tool_choice not in (None, "auto", "none"):
             raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")

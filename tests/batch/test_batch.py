@@ -61,6 +61,7 @@ def test_a_bad_line_becomes_an_error_row(batch, source, target):
         "JSON object": "[1]",
         "one of prompt": {"text": "a"},
         "Unknown option 'self'": {"prompt": "a", "self": 1},
+        "Unknown option 'cls'": {"prompt": "a", "cls": 1},
         "context holds": {"prompt": "a" * 3000},
         "logit_bias": {"prompt": "a", "logit_bias": {"9999": 1}},
         "url": {"url": "/v1/embeddings", "body": {}},

@@ -119,6 +119,8 @@ def test_any_step_of_a_trace_can_be_laid_open(toy):
     assert [decision.token for decision in trace.decisions] == trace.reply.ids
     with pytest.raises(nextoken.OptionError, match="0 to 12"):
         toy.explain(trace, 13)
+    with pytest.raises(nextoken.OptionError, match="use predict"):
+        toy.explain("Explain RAG")
 
 
 def test_neighbours_are_the_highest_cosines(model):
@@ -167,6 +169,8 @@ def test_a_comparison_that_cannot_fit_is_refused(toy, monkeypatch):
 def test_other_vocabularies_cannot_be_compared(model, toy):
     with pytest.raises(nextoken.OptionError, match="different vocabularies"):
         model.compare([1], other=toy)
+    with pytest.raises(nextoken.OptionError, match="other must be a model"):
+        model.compare([1], other="q4")
 
 
 def test_notebooks_show_tokens_as_text(toy, monkeypatch):

@@ -23,6 +23,7 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "frequency_penalty": (float, lambda x: abs(x) <= 100, "a number from -100 to 100 (0 is no penalty)"),
 }
 OPTIONS = (*_RANGES, "logit_bias", "sample")
+_OTHER_OPTIONS = ("max_tokens", "stop", "ignore_end", "cache", "patches", "json_schema", "regex")  # to suggest
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Sampling:
         return self.temperature == 0
 
     @classmethod
-    def resolve(cls, default_penalty: float, **options: Any) -> Self:
+    def resolve(cls, default_penalty: float, /, **options: Any) -> Self:
         """Check a caller's options and fill in the rest. An option that is None counts as not given."""
         for name in options.keys() - OPTIONS:
             raise _unknown(name)
@@ -96,8 +97,9 @@ def _unknown(name: str) -> OptionError:
         "max_new_tokens": "max_tokens",
         "max_length": "max_tokens",
         "temp": "temperature",
+        "enable_thinking": 'chat(..., template_arguments={"enable_thinking": ...})',
     }
-    near = [elsewhere[name]] if name in elsewhere else get_close_matches(name, [*OPTIONS, "max_tokens", "stop"], n=2)
+    near = [elsewhere[name]] if name in elsewhere else get_close_matches(name, [*OPTIONS, *_OTHER_OPTIONS], n=2)
     near = [other for other in near if other != name]
     cure = f"Did you mean {' or '.join(near)}?" if near else f"The options for choosing are {', '.join(OPTIONS)}."
     return OptionError(f"Unknown option {name!r}. {cure}", name)
