@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from nextoken.probes import Trace, combine, copy_from, load_trace, steer, zero_head
     from nextoken.streaming import Stream
 
+__version__ = "0.1.0"
+
 # Each name is imported when it is first used, so that `nextoken --help` need not load NumPy.
 _HOMES = {
     "Candidate": "prediction",

@@ -149,6 +149,7 @@ def test_help_lists_every_command_and_a_slip_gets_a_hint(cli):
     for name in COMMANDS:
         assert name in overview
         assert f"nextoken {name}" in cli(name, "--help").out
+    assert cli("--version").out == f"nextoken {nextoken.__version__}\n"
     run = cli("genrate")
     assert run.status == 2
     assert "generate" in run.err

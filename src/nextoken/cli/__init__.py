@@ -13,6 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from nextoken import __version__
 from nextoken.cli.groups import NO_VALUE, Commands, register
 from nextoken.cli.options import in_flags
 from nextoken.cli.terminal import note
@@ -79,9 +80,7 @@ def _not_first() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import distributions
-
-        print("nextoken", next((found.version for found in distributions(name="nextoken")), "(not installed)"))
+        print("nextoken", __version__)
         raise typer.Exit
 
 
