@@ -83,8 +83,9 @@ class LiteralText:
         ]
 
     def _possible_openings(self, text: str) -> list[int]:
-        """Letters are passed over: marking them would spoil every role and key."""
-        return sorted({*self._suspects(text), *(start for start in self._openings(text) if not text[start].isalnum())})
+        """Those that names are made of are passed over: marking them would spoil roles and keys."""
+        signs = (start for start in self._openings(text) if not text[start].isidentifier())
+        return sorted({*self._suspects(text), *signs})
 
     def _count(self, text: str) -> Counter[str]:
         return Counter(filter(None, (self._token_at(text, start) for start in self._openings(text))))
