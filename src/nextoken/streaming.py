@@ -12,6 +12,8 @@ from nextoken.engine.scheduler import MAX_RUNNING
 from nextoken.errors import NextokenError
 from nextoken.structured.calls import CallReader
 
+AHEAD = 8 * MAX_RUNNING  # sequences queued, so that one long reply does not leave the batch empty
+
 
 class Stream(Iterator[Piece]):
     """A reply as it is made. Work starts when the first piece is asked for, and stops if the stream is dropped."""
@@ -75,11 +77,11 @@ def _without_calls(
 
 
 def replies(engine: Engine, requests: Iterable[Request]) -> Iterator[Reply]:
-    """In order. Enough requests are queued ahead that one long reply does not leave the batch empty."""
+    """In order, and computed in shared steps."""
     requests, queued = iter(requests), deque[Sequence]()
     try:
         while True:
-            queued.extend(map(engine.submit, islice(requests, 8 * MAX_RUNNING - len(queued))))
+            queued.extend(map(engine.submit, islice(requests, AHEAD - len(queued))))
             if not queued:
                 return
             deque(engine.pieces(queued[0]), maxlen=0)

@@ -9,14 +9,12 @@ from typing import Any
 
 from nextoken.batch.files import MAX_LINE, Line, row
 from nextoken.engine import Reply, Sequence
-from nextoken.engine.scheduler import MAX_RUNNING
 from nextoken.errors import NextokenError, OptionError
 from nextoken.model import Model
 from nextoken.server.completion import CHAT, TEXT, Completion, describe
 from nextoken.server.fields import parse_json
-from nextoken.streaming import Stream
+from nextoken.streaming import AHEAD, Stream
 
-AHEAD = 8 * MAX_RUNNING  # sequences queued, so that one long reply does not leave the batch empty
 _LOCAL_FILES = ("*.safetensors", "*.gguf", "config.json", "generation_config.json", "tokenizer*", "chat_template*")
 
 Json = dict[str, Any]
