@@ -43,3 +43,10 @@ def test_a_tokenizer_with_more_tokens_than_the_embedding_has_rows(tmp_path):
     assert len(model.generate("the", max_tokens=5, ignore_end=True, seed=0).ids) == 5
     with pytest.raises(nextoken.PromptError, match="257"):
         model.generate("</s>")
+
+
+@pytest.mark.parametrize(("tied", "saved"), [(True, 25_165_824), (False, 0)])
+def test_what_tying_saves(tmp_path, tied, saved):
+    sizes = {"hidden_size": 768, "vocab_size": 32_768, "num_hidden_layers": 1}
+    write_tiny(tmp_path, "llama", "bfloat16", tie_word_embeddings=tied, **sizes)
+    assert nextoken.load(tmp_path, backend="reference").info()["parameters_saved"] == saved
