@@ -174,3 +174,16 @@ def test_an_interrupt_at_any_line_of_a_step_leaves_no_stale_address():
         print(turn > 30)
     """
     assert run_script(script) == "True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is Linux that counts reserved memory")
+def test_a_process_with_many_models_can_still_fork():
+    """Each reserves half of the free memory for its cache."""
+    script = """
+        import os
+        models = [load("learned") for _ in range(12)]
+        if not (child := os.fork()):
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_script(script) == "0"

@@ -37,7 +37,7 @@ class KvCache:
         pages, self.windows, self.states = rooms = divide(size, sizes, self.window)
         self.pages, self.page_bytes = pages.count, pages.size
         self.page_memory, self.window_memory, self.state_memory = (
-            reserve(room.count * room.size).reshape(room.count, room.size) for room in rooms
+            reserve(room.count * room.size, sparse=True).reshape(room.count, room.size) for room in rooms
         )
 
         rotaries = {op.rotary for op in plan.ops if isinstance(op, p.Rotate)}
