@@ -1,6 +1,6 @@
 """Serve the OpenAI API from several replicas of a model, with Ray Serve.
 
-pip install 'nextoken[ray]'
+pip install '.[ray]'  # in the checkout
 python examples/ray_serve.py --replicas 2
 """
 

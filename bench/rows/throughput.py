@@ -4,10 +4,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from bench.engines.process import Worker
 from bench.field import LLAMA, Contender, Field
 from bench.samples import OURS
+from nextoken.backends.cpu.ceilings import Gauge
 
 BATCH_CONTEXT = 128
 CACHE_BYTES = 4 << 30  # by default an idle prefix as long as these would be dropped, and read again each round
@@ -35,10 +37,11 @@ def _warmed(field: Field, contenders: list[Contender]) -> list[Contender]:
     return contenders
 
 
-def _beside_ceilings(field: Field, ours: Contender) -> dict[str, float]:
-    from nextoken.backends.cpu.ceilings import measure
+_gauge = cache(Gauge)
 
-    ceilings = measure(field.options.threads)
+
+def _beside_ceilings(field: Field, ours: Contender) -> dict[str, float]:
+    ceilings = _gauge(field.options.threads).measure()
     rates = ours.adapter.speed(field.options.prompt_tokens, field.options.new_tokens)
     info = ours.adapter.info()
     operations = ceilings.float32 if field.kind == "BF16" else ceilings.int8

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
+from nextoken.backends.cpu.ceilings import Gauge
 from nextoken.errors import OptionError
 from nextoken.model import Model
 from nextoken.request import whole_number
@@ -60,23 +61,18 @@ def measure_speed(model: Model, prompt_tokens: int = 512, new_tokens: int = 64, 
     rounds = whole_number("rounds", rounds, 1)
     prefill_rate(model, prompt_tokens)  # the first touch of weights and buffers is not counted
     info = model.info()
+    gauge = Gauge(info["threads"]) if model.engine.backend.name == "cpu" else None
     prefills, decodes, limits = [], [], []
     for _ in range(rounds):
-        if model.engine.backend.name == "cpu":
-            limits.append(_limits(info["threads"], integer=model.precision not in ("exact", "bf16")))
+        if gauge:
+            ceilings = gauge.measure()
+            limits.append((ceilings.bandwidth, ceilings.float32 if model.precision == "exact" else ceilings.int8))
         prefills.append(prefill_rate(model, prompt_tokens))
         decodes.append(decode_rate(model, new_tokens))
     bandwidth, arithmetic = map(median, zip(*limits, strict=True)) if limits else (None, None)
     prefill = _rate(prefills, arithmetic and arithmetic / info["token_operations"])
     decode = _rate(decodes, bandwidth and bandwidth / info["step_bytes"])
     return Speed(prompt_tokens, new_tokens, prefill, decode, bandwidth, arithmetic)
-
-
-def _limits(threads: int, integer: bool) -> tuple[float, float]:
-    from nextoken.backends.cpu.ceilings import measure
-
-    ceilings = measure(threads)
-    return ceilings.bandwidth, ceilings.int8 if integer else ceilings.float32
 
 
 def _rate(rates: list[float], ceiling: float | None) -> Rate:

@@ -39,3 +39,4 @@ def test_the_page_describes_the_model(visit, tmp_path, kind):
         reader.go("scores").shows(".head-rows li .figure", np.sort(trace.logits[-1])[:-8:-1])
         reader.go("cache").page.wait_for_selector(".timing")
         assert reader.texts(".timing.on .token") == reader.texts(".timing.off .token")
+        reader.page.close()  # before its server goes: stages out of sight may still be fetching

@@ -115,6 +115,7 @@ def test_a_page_left_open_does_not_mix_two_models(visit):
         model.name = "another"  # as if the command had been started again with another -m
         reader(".primary").click()
         expect(reader(".failure")).to_contain_text("another model", **PATIENT)
+        reader.page.close()
 
 
 def test_a_stopped_server_is_reported_and_nothing_is_lost(visit):

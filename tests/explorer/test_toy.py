@@ -84,6 +84,7 @@ def test_play_runs_until_the_context_is_full(visit):
         assert len(reader.line()) == 2
         expect(reader(".icon.play")).to_be_disabled()
         reader.go("cache").page.wait_for_selector(".timing")
+        reader.page.close()
 
 
 def test_the_penalty_is_named_when_it_decides(visit, toy_url, toy):

@@ -48,5 +48,5 @@ def _import_ray() -> ModuleType:
     try:
         import ray.data
     except ImportError:
-        raise NextokenError("This needs Ray. Install it with: pip install 'nextoken[ray]'") from None
+        raise NextokenError("This needs Ray. In the checkout, run: pip install '.[ray]'") from None
     return ray

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from nextoken.arrays import Floats
 from nextoken.backends.base import Greedy
 from nextoken.edits import Edits
+from nextoken.engine.lookup import Lookup
 from nextoken.engine.pages import PageTable
 from nextoken.patches import PatchFunction
 from nextoken.sampling import Constraint, Sampler, Sampling
@@ -80,7 +81,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.limit = request.reach(context)
         self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
-        self.table = PageTable()
+        self.table, self.lookup = PageTable(), Lookup()
         self.computed = 0  # positions whose keys and values are in the cache
         self.logits_from = len(self.tokens) - 1  # the first position whose logits are still wanted
         if request.on_logits:

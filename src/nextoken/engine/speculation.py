@@ -7,19 +7,20 @@ from collections.abc import Hashable
 from itertools import islice
 from time import perf_counter
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from nextoken.arrays import Floats
 from nextoken.backends.base import MOST_GUESSES, Backend, Segment
 from nextoken.engine.estimates import MAX_TOKENS, Costs, Odds
-from nextoken.engine.lookup import LENGTHS, Lookup
+from nextoken.engine.lookup import LENGTHS
 from nextoken.engine.pages import PagePool
 from nextoken.engine.sequence import Sequence
 from nextoken.errors import NextokenError
 from nextoken.plan import Plan
 from nextoken.sampling import Sampler
+
+HANDLING = 0.04  # of a step: what guesses cost outside the back end, where it is not measured
 
 
 class Guess(NamedTuple):
@@ -31,7 +32,6 @@ class Guess(NamedTuple):
 class Speculator:
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan = backend, plan
-        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
         self._odds, self._costs = Odds(), Costs()
         self._open: list[tuple[Sequence, int, list[Guess]]] = []  # guesses that await their verdict
         self._draft_cost = 0.35  # a step of the draft model, in one-token steps
@@ -63,9 +63,7 @@ class Speculator:
         self._open = []
 
     def _guess(self, sequence: Sequence, most: int, sequences: int) -> list[int]:
-        if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup()
-        self._lookups[sequence].index(sequence.tokens)
+        sequence.lookup.index(sequence.tokens)
         guesses = self._look_up(sequence, [], most)
         count, rate = self._best(guesses, sequences)
         if sequences == 1 and (draft := self._backend.draft()):  # in company, it would keep the others waiting
@@ -83,6 +81,7 @@ class Speculator:
         costs = self._costs.ratios
         chance = expected = 1.0
         best = 0, 1 / (spent + costs[sequences])
+        expected -= HANDLING
         for count, guess in enumerate(guesses, 1):
             chance *= guess.odds
             expected += chance
@@ -92,7 +91,7 @@ class Speculator:
 
     def _look_up(self, sequence: Sequence, assumed: list[int], most: int) -> list[Guess]:
         guesses, chance, greedy = [], 1.0, sequence.request.sampling.greedy
-        chain = self._lookups[sequence].guesses(sequence.tokens[-LENGTHS[0] :] + assumed)
+        chain = sequence.lookup.guesses(sequence.tokens[-LENGTHS[0] :] + assumed)
         for token, (length, count, only) in islice(chain, most):
             evidence = (length, count, only, greedy)
             prior = (0.75 if count > 1 else 0.27 + 0.07 * length) if only else 0.1 * count - 0.03
@@ -132,10 +131,11 @@ class Speculator:
 
     def _read_draft(self, sampler: Sampler, logits: Floats) -> Guess:
         """The draft's choice. The further it is ahead of the next best token, the likelier it is to stand."""
-        token = sampler.choose(logits)
         scores = sampler.adjust(logits[: sampler.size])
+        token = int(scores.argmax()) if sampler.settings.greedy else sampler.choose(logits)
         chosen, scores[token] = scores.item(token), -np.inf
-        lead = int(min(max(2 * (chosen - float(scores.max())) + 1, 0), 8))
+        gap = chosen - scores.item(scores.argmax())
+        lead = int(min(2 * gap + 1, 8)) if gap > -0.5 else 0
         evidence = ("draft", lead, sampler.settings.greedy)
         sampler.accept(token)
         return Guess(token, evidence, self._odds.of(evidence, min(0.45 + 0.12 * lead, 0.98)))

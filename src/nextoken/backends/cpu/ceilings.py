@@ -1,15 +1,16 @@
 """What this machine can do at best: the limits that prefill and decoding are measured against."""
 
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Barrier
 from time import perf_counter
 
+from nextoken.arrays import Array
 from nextoken.backends import memory
 from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.isa import choose
 from nextoken.backends.cpu.kernels import ceilings as kernels
+from nextoken.backends.cpu.native import Kernel
 from nextoken.backends.cpu.table import run_once
 from nextoken.backends.cpu.threads import default_threads
 from nextoken.backends.cpu.vector import LANES
@@ -25,27 +26,31 @@ class Ceilings:
     int8: float
 
 
-def measure(threads: int | None = None) -> Ceilings:
-    count, isa = threads or default_threads(), choose()
-    share = min(READ_BYTES, memory.available() // 4) // count // 4096 * 4096
-    data, results = reserve(share * count).reshape(count, share), reserve(4096 * count).reshape(count, 1, -1)
-    together = Barrier(count)
+class Gauge:
+    """It keeps its memory between readings: in a virtual machine, giving back so much slows whatever is timed next."""
 
-    def best_time(work: Callable[[int], None]) -> float:
-        def timed(thread: int) -> tuple[float, float]:
+    def __init__(self, threads: int | None = None) -> None:
+        self._threads, self._isa = threads or default_threads(), choose()
+        share = min(READ_BYTES, memory.available() // 4) // self._threads // 4096 * 4096
+        self._data = reserve(share * self._threads).reshape(self._threads, 1, share)
+        self._data[..., ::4096] = 1  # untouched pages would all be one page of zeros
+
+    def measure(self) -> Ceilings:
+        reading = self._best_time(kernels.read(), self._data.shape[-1])
+        floats, integers = (self._best_time(kernels.multiply(kind), MULTIPLICATIONS) for kind in (False, True))
+        operations = 2 * LANES * MULTIPLICATIONS * self._threads
+        return Ceilings(self._data.nbytes / reading, operations / floats, 4 * operations / integers)
+
+    def _best_time(self, kernel: Kernel, columns: int) -> float:
+        together = Barrier(self._threads)
+
+        def timed(data: Array) -> tuple[float, float]:
+            results = reserve(4096).reshape(1, -1)
             together.wait()
             began = perf_counter()
-            work(thread)
+            run_once(kernel, self._isa, 1, columns, results, data)
             return began, perf_counter()
 
-        runs = (list(pool.map(timed, range(count))) for _ in range(3))
+        with ThreadPoolExecutor(self._threads) as pool:
+            runs = [list(pool.map(timed, self._data)) for _ in range(3)]
         return min(max(end for _, end in run) - min(start for start, _ in run) for run in runs)
-
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda row: row[::4096].fill(1), data))  # untouched pages would all be one page of zeros
-        reading = best_time(lambda t: run_once(kernels.read(), isa, 1, share, results[t], data[t : t + 1]))
-        results.fill(0)
-        floats = best_time(lambda t: run_once(kernels.multiply(False), isa, 1, MULTIPLICATIONS, results[t]))
-        integers = best_time(lambda t: run_once(kernels.multiply(True), isa, 1, MULTIPLICATIONS, results[t]))
-    operations = 2 * LANES * MULTIPLICATIONS * count
-    return Ceilings(share * count / reading, operations / floats, 4 * operations / integers)

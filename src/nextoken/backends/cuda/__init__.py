@@ -11,7 +11,7 @@ from nextoken.errors import OptionError
 from nextoken.weights import Weights
 
 _UNSUPPORTED = {p.Convolve: "convolution layers", p.DeltaRule: "gated delta layers", p.ExpertLinear: "experts"}
-_INSTALL = "needs torch and triton: pip install 'nextoken[gpu]'"
+_INSTALL = "needs torch and triton; in the checkout, pip install '.[gpu]'"
 
 
 def unsupported(plan: p.Plan) -> list[str]:
