@@ -16,10 +16,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and t
 
 @contextmanager
 def started(*arguments, **options):
-    def hear_interrupts():  # a shell's background jobs inherit SIGINT ignored
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "preexec_fn": hear_interrupts} | options
+    options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | options
     with subprocess.Popen([sys.executable, "-m", "nextoken", *arguments], **options) as process:
         try:
             yield process
