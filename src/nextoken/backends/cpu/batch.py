@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nextoken.backends.base import MOST_GUESSES, PAGE, Segment
+from nextoken.backends.base import MOST_GUESSES, PAGE, Segment, pages_for
 from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.layouts import SEGMENT, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS
 from nextoken.errors import PromptError
@@ -25,7 +25,7 @@ class Batch:
         for segment in segments:
             ids, start = segment.ids, segment.start
             count, stop, table = len(ids), segment.stop, len(self.pages)
-            held = segment.pages[: -(-stop // PAGE)]
+            held = segment.pages[: pages_for(stop)]
             if not (count and min(ids) >= 0 and max(ids) < vocabulary and 0 <= segment.outputs <= count):
                 raise PromptError(f"A segment needs ids in 0..{vocabulary - 1}, and no more outputs than ids.")
             if not (start >= 0 and stop <= min(context, len(held) * PAGE) and min(held) >= 0 and max(held) < pages):

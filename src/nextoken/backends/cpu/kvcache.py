@@ -6,7 +6,7 @@ import numpy as np
 
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
-from nextoken.backends.base import GONE, PAGE, Segment
+from nextoken.backends.base import GONE, PAGE, Segment, pages_for
 from nextoken.backends.budget import divide, widest_window
 from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.kernels.recurrent import state_bytes
@@ -72,7 +72,7 @@ class KvCache:
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         head, heads, start = self.head(op), op.attention.kv_heads, self._layers[op.layer]
-        memory, pages = self.memory_of(op), np.array(segment.pages_of(op)[: round_up(segment.stop, PAGE) // PAGE])
+        memory, pages = self.memory_of(op), np.array(segment.pages_of(op)[: pages_for(segment.stop)])
         layer = memory[:, start : start + 2 * heads * head.block_bytes].reshape(len(memory), heads, 2, -1)
         blocks = layer[pages, :, int(part == "values")]
         blocks[pages == GONE] = 0
