@@ -1,4 +1,4 @@
-"""Object code and packed weights, kept between runs. A missing, stale, damaged or read-only cache only costs time."""
+"""Object code, packed weights and digests, kept between runs. A missing, damaged or read-only cache only costs time."""
 
 import os
 import time
@@ -11,7 +11,7 @@ import platformdirs
 import xxhash
 
 LIMIT = 20 * 10**9  # bytes; the entries used longest ago go first
-KINDS = ("code", "weights")
+KINDS = ("code", "weights", "digests")
 _BLOCK = 1 << 20  # read and hashed while still in the processor's cache
 _DIGEST = 16
 

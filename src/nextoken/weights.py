@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import xxhash
 
 from nextoken.arrays import Array, Floats
 
@@ -70,4 +72,14 @@ class Tensor:
 @dataclass(frozen=True)
 class Weights:
     tensors: Mapping[str, Tensor]  # by the names in `Plan.weights`
-    fingerprint: str | None = None  # changes whenever the stored bytes may have; None is never cached on disk
+    stored_digest: Callable[[], str] | None = None  # None for weights made in memory, which are never cached on disk
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes whenever a weight does."""
+        if self.stored_digest:
+            return self.stored_digest()
+        hasher = xxhash.xxh3_128()
+        for _, tensor in sorted(self.tensors.items()):
+            hasher.update(tensor.floats().tobytes())
+        return hasher.hexdigest()

@@ -208,11 +208,11 @@ def test_sources_that_are_not_models(llama, tmp_path):
 def test_a_file_that_changes_while_open(llama, shrink):
     os.utime(llama / WEIGHTS, (0, 0))
     weights = open_checkpoint(llama).weights
-    assert weights.fingerprint == open_checkpoint(llama).weights.fingerprint
+    assert weights.digest == open_checkpoint(llama).weights.digest
     with (llama / WEIGHTS).open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.truncate(100) if shrink else file.write(bytes(4))
     with pytest.raises(CheckpointError, match="changed after it was opened"):
         weights.tensors["embed"].floats()
     if not shrink:
-        assert weights.fingerprint != open_checkpoint(llama).weights.fingerprint
+        assert weights.digest != open_checkpoint(llama).weights.digest

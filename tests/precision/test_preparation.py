@@ -66,7 +66,7 @@ def test_calibration_brings_a_model_closer(family, tmp_path, monkeypatch):
 
 
 def test_bytes_do_not_depend_on_threads_or_batches(llama, monkeypatch):
-    uncached = replace(llama.weights, fingerprint=None)
+    uncached = replace(llama.weights, stored_digest=None)
     first = prepare(llama, 1, weights=uncached)
     monkeypatch.setattr(calibration, "CACHE_BYTES", 0)
     assert np.array_equal(prepare(llama, 3, weights=uncached).memory, first.memory)

@@ -83,7 +83,8 @@ def load(name="rotary", fingerprint=None, change=lambda arrays: None, **options)
         for seed, (weight, shape) in enumerate(plan.weights.items())
     }
     change(arrays)
-    weights = Weights({weight: Tensor.holding(array) for weight, array in arrays.items()}, fingerprint)
+    tensors = {weight: Tensor.holding(array) for weight, array in arrays.items()}
+    weights = Weights(tensors, fingerprint and (lambda: fingerprint))
     words = [f"w{number}" for number in range(VOCABULARY)]
     checkpoint = Checkpoint(name, architecture, plan, weights, Tokenizer.from_words(words, words[-1]))
     with mock.patch("nextoken.loading.open_checkpoint", return_value=checkpoint):

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import numpy as np
-import xxhash
 
 from nextoken.architecture import Architecture
 from nextoken.arrays import Array, Floats
-from nextoken.checkpoint import stored
+from nextoken.checkpoint import digests, stored
 from nextoken.checkpoint.stored import Encoding, Entry
 from nextoken.errors import CheckpointError
 from nextoken.families.family import Stored, TensorTable
@@ -19,7 +19,6 @@ from nextoken.transformer import forward
 from nextoken.weights import Tensor, Weights
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
-_COMPARED_BYTES = 1 << 19
 
 
 def bind(
@@ -41,16 +40,16 @@ def bind(
     plan = forward(model)
     heads = {name: op.shape[0] for op in plan.ops if isinstance(op, Linear) for name in (op.weight, op.bias) if name}
     tensors: dict[str, Tensor] = {}
-    files = {entry.file.identity for entry in entries.values()}
+    used: dict[str, Entry] = {}
     for name, (layout, members) in sources(plan, table).items():
         if name not in entries:
             raise CheckpointError(f"{origin} has no tensor {name}, which its config calls for. Is a file incomplete?")
         shapes = [plan.weights[member] for member in members]
-        views = _views(entries.pop(name), layout, shapes, heads.get(members[0], 1))
+        used[name] = entries.pop(name)
+        views = _views(used[name], layout, shapes, heads.get(members[0], 1))
         tensors.update(zip(members, views, strict=True))
     _refuse_unused(entries, layouts.values(), spares)
-    fingerprint = xxhash.xxh3_128_hexdigest(ascii((sorted(files), layouts, plan.weights, heads)).encode())
-    return model, plan, Weights({name: tensors[name] for name in plan.weights}, fingerprint)
+    return model, plan, Weights({name: tensors[name] for name in plan.weights}, partial(digests.of_tensors, used))
 
 
 def floats(entry: Entry) -> Floats:
@@ -129,5 +128,4 @@ def _refuse_unused(unused: Mapping[str, Entry], layouts: Iterable[Stored], spare
 def _same(a: Entry, b: Entry) -> bool:
     if a is b or (a.shape, a.encoding) != (b.shape, b.encoding):
         return a is b
-    pieces = ((at, min(_COMPARED_BYTES, a.size - at)) for at in range(0, a.size, _COMPARED_BYTES))
-    return all(np.array_equal(a.file.read(a.offset + at, n), b.file.read(b.offset + at, n)) for at, n in pieces)
+    return all(map(np.array_equal, a.pieces(), b.pieces()))

@@ -6,9 +6,11 @@ the process if the file shrinks.
 
 import json
 import os
+import sys
 import threading
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,18 @@ from nextoken.families.config import Config
 REFETCH = "Download or copy it again."
 LARGEST_JSON = 64 << 20
 _LFS_POINTER = b"version https://git-lfs"
+_SAMPLES, _SAMPLE_BYTES = 16, 256
+
+
+class Stamp(NamedTuple):
+    """What tells one state of a file from another without reading all of it."""
+
+    path: Path
+    inode: int
+    size: int
+    modified: int
+    changed: float  # seconds since the epoch, or 0 if unknown. Unlike `modified`, no program can set it back.
+    samples: bytes  # for file systems that make their times up
 
 
 class File:
@@ -36,7 +50,6 @@ class File:
         self._seeking = threading.Lock()
         status = os.fstat(self._stream.fileno())
         self.size, self._modified = status.st_size, status.st_mtime_ns
-        self.identity = (str(path.resolve()), self.size, status.st_ino, self._modified, status.st_ctime_ns)
         if self.head(len(_LFS_POINTER)) == _LFS_POINTER:
             raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` beside it.")
 
@@ -68,6 +81,12 @@ class File:
             raise self._changed()
         return runs
 
+    def stamp(self) -> Stamp:
+        descriptor, stride = self._stream.fileno(), self.size // _SAMPLES
+        samples = self.read_runs(0, min(_SAMPLE_BYTES, stride), _SAMPLES, stride).tobytes()
+        inode = os.fstat(descriptor).st_ino
+        return Stamp(self.path.resolve(), inode, self.size, self._modified, _change_time(descriptor), samples)
+
     def damaged(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is damaged: {problem}. {REFETCH}")
 
@@ -82,6 +101,19 @@ class File:
 
     def _changed(self) -> CheckpointError:
         return CheckpointError(f"{self.path} changed after it was opened. Load the model again.")
+
+
+def _change_time(descriptor: int) -> float:
+    if sys.platform == "win32":  # where st_ctime is the time of creation
+        import ctypes
+        import msvcrt
+
+        basic = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO, whose ChangeTime counts 100 ns from 1601. FAT has none.
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic, ctypes.sizeof(basic))
+        return max(basic[3] / 1e7 - 11_644_473_600, 0.0)
+    else:
+        return os.fstat(descriptor).st_ctime
 
 
 def read_config(path: Path, context: int | None = None) -> Config:

@@ -1,8 +1,10 @@
 """What opening a checkpoint gives."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from nextoken.architecture import Architecture
+from nextoken.checkpoint import digests
 from nextoken.plan import Plan
 from nextoken.text.tokenizer import Tokenizer
 from nextoken.weights import Weights
@@ -17,3 +19,13 @@ class Checkpoint:
     plan: Plan
     weights: Weights
     tokenizer: Tokenizer
+
+    @cached_property
+    def identity(self) -> str:
+        """16 hex digits that follow the weights, the architecture and the tokenizer, and not where they are kept."""
+        return digests.digest(self.network_identity, digests.of_tokenizer(self.tokenizer))
+
+    @cached_property
+    def network_identity(self) -> str:
+        """As `identity`, less the tokenizer: all that lies between ids and logits."""
+        return digests.digest(self.weights.digest, self.architecture)

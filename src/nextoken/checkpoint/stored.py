@@ -1,6 +1,6 @@
 """A tensor as it lies in a file, and the views that give a back end its rows in the plan's order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -12,6 +12,7 @@ from nextoken.weights import Codes, Grid, Tensor
 
 _EXPONENT = 0x7C00  # of a float16: all ones in infinities and NaNs
 _BAND = 64  # stored rows that are transposed together, so that they stay in the processor's cache
+_PIECE = 1 << 19  # bytes, few enough to stay there too
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Entry:
     size: int  # in bytes
     shape: tuple[int, ...]
     encoding: Encoding | str  # only the name of a type that cannot be read
+
+    def pieces(self) -> Iterator[Array]:
+        """Its bytes, a little at a time."""
+        for at in range(0, self.size, _PIECE):
+            yield self.file.read(self.offset + at, min(_PIECE, self.size - at))
 
 
 def rows(entry: Entry, encoding: Encoding, order: range | Array) -> Tensor:

@@ -67,9 +67,9 @@ def prepare_store(
 
 def _cache_file(plan: Plan, weights: Weights, formats: Mapping[str, Format], label: str, recipe: object) -> Path | None:
     """Dense weights are not cached: packing them is as quick as reading a copy."""
-    if weights.fingerprint is None or all(isinstance(form, Dense) for form in formats.values()):
+    if weights.stored_digest is None or all(isinstance(form, Dense) for form in formats.values()):
         return None
-    key = weights.fingerprint, list(formats.items()), list(plan.weights.items()), recipe
+    key = weights.digest, plan, list(formats.items()), recipe
     return diskcache.path("weights", re.sub(r"\W+", "-", label), *key)
 
 

@@ -57,10 +57,14 @@ class Screen:
             return None
         screen = cls(head, store, isa)
         parts = screen.store.memory.data, screen.errors.view(np.uint8).data
-        file = diskcache.path("weights", "screen", weights.fingerprint, head, source_digest())
-        if not (weights.fingerprint and diskcache.read_into(file, parts)):
+        file = (
+            diskcache.path("weights", "screen", weights.digest, head, source_digest())
+            if weights.stored_digest
+            else None
+        )
+        if not (file and diskcache.read_into(file, parts)):
             screen._make(store, threads)
-            if weights.fingerprint:
+            if file:
                 diskcache.write(file, parts)
         return screen if np.isfinite(screen.errors).all() else None
 
