@@ -144,3 +144,31 @@ def test_a_batch_mate_full_of_nan():
         spoilt, clean = step(model, segment([0] * count, 0, [0, 1], count), segment(PROMPT[:count], 0, [2, 3], count))
         assert np.isnan(spoilt).all()
         assert_same_bits(clean, _on_one_thread("rotary", "exact")[:count])
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("options", [{"precision": "exact"}, {"precision": "q8"}, {"backend": "reference"}], ids=str)
+def test_a_nan_reaches_only_the_positions_that_see_it(options, poison):
+    def spoil(arrays):
+        arrays["embed"][0] = poison
+
+    model, clean = load(change=spoil, **options), load(**options)
+    same = functools.partial(assert_near, tolerance=1e-5) if "backend" in options else assert_same_bits
+    for at in (1, 5, 64, 101):
+        logits = model.logits([*PROMPT[:at], 0, *PROMPT[:9]])
+        same(logits[:at], clean.logits(PROMPT[:at]))
+        assert np.isnan(logits[at:]).all()
+        reply = model.generate(PROMPT[: at + 2], max_tokens=3)
+        assert (reply.ids, reply.cached_tokens >= at) == (clean.generate(PROMPT[: at + 2], max_tokens=3).ids, True)
+
+
+def test_a_nan_is_forgotten_once_the_window_has_passed_it(precision):
+    def spoil(value, positions):
+        value[positions == 3] = np.nan
+        return value
+
+    model, z = load(precision=precision), "blocks.0.attn.hook_z"
+    spoilt = model.trace(PROMPT[:140], z, {"blocks.0.attn.hook_v": spoil}, logits="last", max_tokens=0)[z]
+    sees = np.isin(np.arange(140), range(3, 73))
+    assert np.isnan(spoilt[sees]).all()
+    assert_same_bits(spoilt[~sees], model.trace(PROMPT[:140], z)[z][~sees])

@@ -118,3 +118,15 @@ def test_chunks_company_and_a_reused_prefix_change_no_bit(tiny, load):
     crowded.engine.scheduler.chunk = 29
     crowded.engine.submit(crowded.request(random_ids(5, seed=1), max_tokens=9, ignore_end=True))
     np.testing.assert_array_equal(decoded_logits(crowded, prompt, 3)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["small", "mistral"])
+def test_a_nan_reaches_no_earlier_position(tiny, load, name):
+    def spoil(value, positions):
+        value[positions == 5] = np.nan
+        return value
+
+    model, ids = load(tiny(name)), random_ids(9)
+    logits = model.trace(ids, [], {"hook_embed": spoil}).logits
+    assert_close(logits[:5], model.logits(ids)[:5])
+    assert np.isnan(logits[5:]).all()

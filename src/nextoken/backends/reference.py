@@ -34,13 +34,17 @@ def centred(x: Array, norm: Norm) -> Array:
     return x - x.mean(-1, keepdims=True) if norm.centre else x
 
 
+def visible(op: p.CacheOp, segment: Segment) -> Array:
+    """The causal mask: [tokens, positions so far]."""
+    distance = segment.positions[:, None] - np.arange(segment.stop)
+    return np.asarray((distance >= 0) & (distance < (op.attention.window or segment.stop)))
+
+
 def scores(op: p.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
     """[heads, tokens, positions so far]. Neighbouring query heads share a key head."""
     spec = op.attention
     keys = backend.recall(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
-    distance = segment.positions[:, None] - np.arange(segment.stop)
-    visible = (distance >= 0) & (distance < (spec.window or segment.stop))
-    return np.where(visible, q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
+    return np.where(visible(op, segment), q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
 
 
 def softmax(x: Array) -> Array:
@@ -50,7 +54,13 @@ def softmax(x: Array) -> Array:
 
 def mix(op: p.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> Array:
     values = backend.recall(op, "values", segment).repeat(op.attention.heads // op.attention.kv_heads, axis=1)
-    return np.asarray(pattern @ values.transpose(1, 0, 2)).transpose(1, 0, 2)
+    values = values.transpose(1, 0, 2)
+    finite = np.isfinite(values)
+    if finite.all():
+        return np.asarray(pattern @ values).transpose(1, 0, 2)
+    # A masked position's weight of 0 would still pass a NaN on.
+    spoilt = visible(op, segment).astype(np.float32) @ ~finite > 0
+    return np.where(spoilt, np.nan, pattern @ np.where(finite, values, 0)).transpose(1, 0, 2)
 
 
 def largest(x: Array, count: int) -> Array:

@@ -4,6 +4,8 @@ Positions are taken a `SEGMENT` at a time, aligned to the start of the sequence.
 and the results are merged in order. So it makes no difference whether one thread takes all of a token's segments,
 as in a prompt, or each thread takes some, as in decoding.
 
+A token's result depends only on the positions that it sees, even if others hold NaN, which a weight of 0 would pass on.
+
 An int16 cache cannot overflow its 32-bit sums: queries and keys are scaled by their length, and weights by their sum.
 """
 
@@ -24,6 +26,7 @@ from nextoken.backends.cpu.vector import (
 )  # fmt: skip
 
 NOTHING = -1e30  # the peak of a softmax that has seen no position
+MASKED = float("-inf")
 FULL = 32000.0  # of an int16, less room for rounding
 SPAN_ROWS = 48  # query rows that one task takes through each segment while it is in the processor's cache
 
@@ -135,9 +138,18 @@ def _merge(partial: Value, head: HeadCache, peak: Value, mass: Value, values: Ca
         partial.at(64 + at).store(fma(values(at), new, partial.at(64 + at).load() * old))
 
 
+def _clear(target: Value, size: int) -> None:
+    for at in range(0, size, 64):
+        target.at(at).store(floats(0))
+
+
+def _holds_nan(source: Value, size: int) -> Value:
+    sum = total([source.at(at).load() for at in range(0, size, 64)]).lane()
+    return sum.equals(sum) ^ True
+
+
 def _empty(partial: Value, head: HeadCache) -> None:
-    for at in range(0, head.partial_bytes, 64):
-        partial.at(at).store(floats(0))
+    _clear(partial, head.partial_bytes)
     partial.store(const(F32, NOTHING))
 
 
@@ -156,7 +168,7 @@ def _softmax(
             score = scores.at(at * 4).load(VI if head.integers else VF)
             score = (score.to("sitofp", F32) * scales.at(at * 4).load() if head.integers else score) * factor
             if masked:
-                score = select(lanes_below(high - at) & (lanes_below(low - at) ^ True), score, float("-inf"))
+                score = select(lanes_below(high - at) & (lanes_below(low - at) ^ True), score, MASKED)
             scores.at(at * 4).store(score)
             top.set(maximum(top.get(), score))
 
@@ -167,10 +179,11 @@ def _softmax(
     scan(outer, stop, masked=True)
     peak, mass, scaled_mass = fold(top.get(), maximum), Var(floats(0)), Var(floats(0))
     with loop(start, stop, LANES) as at:
-        weight = exp2(scores.at(at * 4).load() - peak, 4 if head.integers else 6, negative=True)
+        score = scores.at(at * 4).load()
+        weight = exp2(score - peak, 4 if head.integers else 6, negative=True)
         mass.set(mass.get() + weight)
         if head.integers:
-            weight = weight * scales.at((at + SEGMENT) * 4).load()
+            weight = select(score.equals(MASKED), floats(0), weight * scales.at((at + SEGMENT) * 4).load())
             scaled_mass.set(scaled_mass.get() + weight)
         (scores if head.integers else weights).at(at * 4).store(weight)
     if not head.integers:
@@ -238,8 +251,7 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                 with loop(start, stop, LANES) as at:
                     stored = block(at, 0).at(at % PAGE * 4)
                     scales.at(at * 4).store(stored.load())
-                    written = lanes_below(stop - at)  # past that lies whatever the page held before
-                    scales.at((at + SEGMENT) * 4).store(select(written, stored.at(head.block_bytes).load(), 0.0))
+                    scales.at((at + SEGMENT) * 4).store(stored.at(head.block_bytes).load())
 
             with loop(0, count) as r:
                 factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
@@ -247,8 +259,7 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                 found = _softmax(head, scores.at(line), weights.at(line), scales, (start, stop, *seen(top + r)), factor)
                 for i, number in enumerate(found):
                     results.at(r * 16 + 4 * i).store(number.lane())
-                for offset in range(0, 4 * head.padded, 64):
-                    sums.at(r * (4 * head.padded) + offset).store(floats(0))
+                _clear(sums.at(r * (4 * head.padded)), 4 * head.padded)
 
             wraps = (kv_head + 1 >= kv_heads) & (base + SEGMENT <= origin)  # on to the first head of the next segment
             next_task = block(select(wraps, integer(SEGMENT), start), 0, (kv_head + 1) % kv_heads)
@@ -260,9 +271,16 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
 
             with loop(0, count) as r:
                 peak, mass, unit = (results.at(r * 16 + 4 * i).load(F32).splat() for i in range(3))
+                own = sums.at(r * (4 * head.padded))
+                if not head.integers:
+                    with when(_holds_nan(own, 4 * head.padded)):  # sum again, over just the positions that it sees
+                        _clear(own, 4 * head.padded)
+                        with loop(*seen(top + r)) as at:
+                            value = block(at, 1).at(at % PAGE * (4 * head.padded))
+                            with_values(integer(1), weights.at((r * SEGMENT + at) * 4), value, 1, own, value)
 
                 def weighted(offset: int) -> Value:
-                    place = sums.at(r * (4 * head.padded) + offset)
+                    place = own.at(offset)
                     return place.load(VI).to("sitofp", F32) * unit if head.integers else place.load()
 
                 _merge(partial(top + r), head, peak, mass, weighted)

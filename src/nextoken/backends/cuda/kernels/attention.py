@@ -60,10 +60,15 @@ def attend(
         visible = seen[None, :] <= positions[:, None]
         if WINDOW is not None:
             visible &= seen[None, :] > positions[:, None] - WINDOW
+        v = tl.load(values.memory + block + within, mask=written, other=0)
+        if WINDOW is not None or origin + BLOCK > start + 1:
+            # A masked position's weight of 0 would pass a NaN on, so the NaN moves from its value to its score.
+            spoilt = tl.sum(v.to(tl.float32) * 0, 1)
+            scores += spoilt[None, :]
+            v = tl.where(spoilt[:, None] == 0, v, tl.zeros_like(v))
         scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        v = tl.load(values.memory + block + within, mask=written, other=0)
         mixed = dot(weights, v, mixed * fade[:, None], DTYPE)
         total = total * fade + tl.sum(weights, 1)
         peak = higher
