@@ -61,5 +61,6 @@ def load(
             f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
             f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
+    _ = checkpoint.weights.digest  # now, since the files may be overwritten while the model is in use
     engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, cache_bytes or IDLE_BYTES)
     return Model(checkpoint, engine)

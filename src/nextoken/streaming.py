@@ -89,6 +89,8 @@ def replies(engine: Engine, requests: Iterable[Request]) -> Iterator[Reply]:
     finally:
         for sequence in queued:
             engine.cancel(sequence)
+            if sequence.error:
+                sequence.take_error()
 
 
 def _reply(sequence: Sequence | None) -> Reply:

@@ -7,7 +7,7 @@ import pytest
 from support.ledger import HOOK, Ledger, engine_on, reply_to, request, run
 
 import nextoken
-from nextoken.errors import CapacityError, NextokenError
+from nextoken.errors import CapacityError
 
 KINDS = {
     "attention": lambda rng: {"pages": rng.choice([1, 3, 6, 12, 200])},
@@ -148,7 +148,8 @@ def test_the_engine_goes_on_after_an_interrupt():
     mate = engine.submit(request([2] * 30, 50))
     with pytest.raises(KeyboardInterrupt):
         run(engine, [1] * 70, 5, on_choice=interrupt)
-    assert isinstance(mate.error, NextokenError)
+    list(engine.pieces(mate))
+    assert mate.reply.ids == reply_to([2] * 30, 50)
     assert run(engine, [1] * 70, 5).ids == reply_to([1] * 70, 5)
     assert engine.scheduler.pool.held == 0
 

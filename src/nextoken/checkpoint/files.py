@@ -112,8 +112,7 @@ def _change_time(descriptor: int) -> float:
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
         ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, basic, ctypes.sizeof(basic))
         return max(basic[3] / 1e7 - 11_644_473_600, 0.0)
-    else:
-        return os.fstat(descriptor).st_ctime
+    return os.fstat(descriptor).st_ctime
 
 
 def read_config(path: Path, context: int | None = None) -> Config:

@@ -1,8 +1,11 @@
 """The one step: schedule, run a ragged batch, choose. Any thread that wants tokens may drive it."""
 
+import os
+import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from time import perf_counter
+from weakref import WeakSet
 
 from nextoken.arrays import Floats, Ints
 from nextoken.backends.base import Backend, Output
@@ -33,9 +36,15 @@ class Engine:
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
         self._ahead = speculate and backend.runs_ahead
         self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate and not self._ahead else None
+        self._driver: int | None = None  # the thread that is inside a step
+        self._live: dict[Sequence, int] = {}  # each unfinished sequence, and the thread that submitted it
+        self._taking: Sequence | None = None  # the one whose results are being taken in
+        self._make_lock()
+        _engines.add(self)
+
+    def _make_lock(self) -> None:
         self._lock = threading.RLock()  # taken directly: a Condition's `with` is Python code, which Ctrl-C can break
         self._turn = threading.Condition(self._lock)
-        self._driver: int | None = None  # the thread that is inside a step
 
     @property
     def busy(self) -> bool:
@@ -50,15 +59,17 @@ class Engine:
         """Queue a sequence that the caller has made."""
         if len(sequence.tokens) > (capacity := self.scheduler.pool.capacity(sequence.observed)):
             raise cache_too_small(len(sequence.tokens), capacity)
-        self.scheduler.waiting.append(sequence)
+        with self._lock:
+            self._live[sequence] = threading.get_ident()
+            self.scheduler.waiting.append(sequence)
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
-        """Stop its work and free its pages: now, or at the end of the step under way."""
+        """Stop its work and free its pages: now, or with the next step if other threads have work."""
         if not sequence.done:
             self.scheduler.cancel(sequence)
             with self._lock:
-                if self._driver is None:
+                if self._driver is None and not self._endangers_others():
                     with self:  # ending a turn sweeps; a collected stream may cancel from inside that sweep
                         pass
 
@@ -75,26 +86,35 @@ class Engine:
         finally:
             self.cancel(sequence)
         if sequence.error:
-            raise sequence.error
+            raise sequence.take_error()
 
     def step(self) -> None:
         """Advance every running sequence, or wait while another thread does."""
         self._refuse_reentry()
         try:
+            groups: dict[Edits, list[tuple[Sequence, int]]] = {}
             with self._lock:
                 if self._driver is not None:
                     self._turn.wait()
                     return
-                self._driver = threading.get_ident()
-            groups: dict[Edits, list[tuple[Sequence, int]]] = {}
-            for sequence, count in self.scheduler.schedule():
-                groups.setdefault(sequence.edits, []).append((sequence, count))
+                if not (delegate := self._endangers_others()):
+                    self._driver = threading.get_ident()
+                    for sequence, count in self.scheduler.schedule():
+                        groups.setdefault(sequence.edits, []).append((sequence, count))
+            if delegate:
+                _on_another_thread(self.step)
+                return
             for edits, batch in groups.items():
                 self._run(edits, batch)
             self._end_turn()
-        except BaseException:  # Ctrl-C can come at any point, also while the turn is being taken or ended
-            self._abandon()
+        except BaseException as error:  # Ctrl-C can come at any point, also while the turn is being taken or ended
+            self._abandon(error)
             raise
+
+    def _endangers_others(self) -> bool:
+        """Signals interrupt only the main thread, so it must not be the one that runs other threads' sequences."""
+        main = threading.main_thread().ident
+        return threading.get_ident() == main and not {main}.issuperset(self._live.values())
 
     def __enter__(self) -> "Engine":
         """Keep other threads from stepping, so as to use the back end and the page pool directly."""
@@ -108,8 +128,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         try:
             self._end_turn()
-        except BaseException:
-            self._abandon()
+        except BaseException as error:
+            self._abandon(error)
             raise
 
     def _refuse_reentry(self) -> None:
@@ -119,6 +139,8 @@ class Engine:
     def _end_turn(self) -> None:
         with self._lock:
             self.scheduler.sweep()
+            for sequence in [sequence for sequence in self._live if sequence.done]:
+                del self._live[sequence]
             self._turn.notify_all()
             self._driver = None
 
@@ -147,11 +169,13 @@ class Engine:
             return
         elapsed = perf_counter() - began
         for (sequence, count), result in zip(batch, results, strict=True):
+            self._taking = sequence
             try:
                 if sequence.error is None:
                     self._take(sequence, count, drafts.get(sequence, []), result)
             except Exception as error:
                 sequence.error = error
+            self._taking = None
             self.scheduler.advanced(sequence)
         if self.speculator:
             self.speculator.learn(segments, elapsed)
@@ -180,23 +204,67 @@ class Engine:
         if not request.cache:
             sequence.computed = 0
 
-    def _abandon(self) -> None:
-        """An interrupt may have left the bookkeeping half done, so running sequences end and the cache starts anew."""
-        if self._driver != threading.get_ident():
-            return
-        for sequence in self.scheduler.running:
-            if not sequence.done:
-                sequence.error = NextokenError("The step that this sequence shared was interrupted; run it again.")
-        self.scheduler.running = []
-        self.scheduler.pool = self._empty_pool()
-        for sequence in list(self.scheduler.waiting):
-            sequence.table, sequence.computed = PageTable(), 0
-        self._end_turn()
+    def _abandon(self, cause: BaseException) -> None:
+        if self._driver == threading.get_ident():
+            self._recover(retry=not isinstance(cause, Exception))  # a fault, unlike an interrupt, would come again
+
+    def _recover(self, retry: bool) -> None:
+        """A step was left half done. The cache starts anew, and each sequence that can be run again is queued again."""
+        with self._lock:
+            self.scheduler.running, self.scheduler.pool = [], self._empty_pool()
+            self.scheduler.waiting.clear()
+            for sequence in [sequence for sequence in self._live if not sequence.done]:
+                begun = sequence.cached_tokens is not None
+                if sequence is self._taking or (begun and (sequence.observed or not retry)):
+                    sequence.error = NextokenError("The step that this sequence shared was interrupted; run it again.")
+                else:
+                    sequence.table, sequence.computed = PageTable(), 0
+                    self.scheduler.waiting.append(sequence)
+            self._taking = None
+            self._end_turn()
+
+    def _after_fork(self) -> None:
+        """Only the forking thread is in the child. The others' work ends, and a step of theirs is left half done."""
+        me, interrupted = threading.get_ident(), self._driver is not None
+        if self._driver != me:
+            self._make_lock()
+            for sequence in [sequence for sequence, thread in self._live.items() if thread != me]:
+                self.scheduler.cancel(sequence)
+            if interrupted:
+                self._recover(retry=True)
 
     def _empty_pool(self) -> PagePool:
         if self.backend.window or self.backend.states.size:
             return HybridPool(self.backend, self._idle_bytes)
         return PagePool(self.backend, self._idle_bytes // self.backend.page_bytes)
+
+
+_engines: WeakSet[Engine] = WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _on_another_thread(work: Callable[[], None]) -> None:
+    """Wait for it. If this thread is interrupted, the work still runs to its end."""
+    failures: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            failures.append(error)
+
+    (thread := threading.Thread(target=run, name="nextoken step", daemon=True)).start()
+    thread.join()
+    if failures:
+        raise failures.pop()
 
 
 def _contained(sequence: Sequence, called: frozenset[str]) -> Patches:

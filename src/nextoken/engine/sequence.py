@@ -10,6 +10,7 @@ from nextoken.backends.base import Greedy
 from nextoken.edits import Edits
 from nextoken.engine.lookup import Lookup
 from nextoken.engine.pages import PageTable
+from nextoken.errors import NextokenError
 from nextoken.patches import PatchFunction
 from nextoken.sampling import Constraint, Sampler, Sampling
 from nextoken.structured.calls import ToolCall
@@ -139,6 +140,12 @@ class Sequence:
             self.finish("constraint")
         elif len(self.tokens) >= self.limit:
             self.finish("max_tokens" if self.limit == len(request.prompt) + request.max_tokens else "context")
+
+    def take_error(self) -> BaseException:
+        """Its traceback refers to this sequence and the engine, so keeping it would hold the weights in a cycle."""
+        assert self.error
+        error, self.error = self.error, NextokenError(f"This reply has failed: {self.error}")
+        return error
 
     def _show(self, text: str, token: int | None) -> None:
         self._shown.append(text)

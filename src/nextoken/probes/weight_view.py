@@ -1,6 +1,5 @@
 """`Model.weights`: the numbers that the back end applies, by TransformerLens's names and in its axis order."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,10 +7,12 @@ from dataclasses import dataclass
 from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend
+from nextoken.backends.locks import fork_safe_lock
 from nextoken.checkpoint import Checkpoint
 from nextoken.probes.trace import UnknownName
 
 KEPT_BYTES = 512 << 20  # of unpacked weights, so that asking again is quick
+_lock = fork_safe_lock()
 _LETTERS = {"q": "Q", "k": "K", "v": "V", "o": "O", "up": "in", "down": "out", "gate": "gate"}
 
 
@@ -34,7 +35,6 @@ class WeightView(Mapping[str, Floats]):
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self._backend, self._views = backend, dict(_views(checkpoint))
         self._kept: OrderedDict[tuple[str, int, int | None], Floats] = OrderedDict()
-        self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> Floats:
         if name not in self._views:
@@ -66,7 +66,7 @@ class WeightView(Mapping[str, Floats]):
     def stored(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         """Rows of a weight, by the plan's name and in the plan's layout."""
         key = (name, start, stop)
-        with self._lock:
+        with _lock:
             rows = self._kept.pop(key, None)
             if rows is None:
                 rows = self._backend.weight(name, start, stop).view()

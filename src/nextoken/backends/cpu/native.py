@@ -1,6 +1,5 @@
 """From a kernel's Python source to an address that can be called, by way of the disk cache."""
 
-import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +14,7 @@ from nextoken import diskcache
 from nextoken.backends import base
 from nextoken.backends.cpu.isa import Isa, runnable
 from nextoken.backends.cpu.vector import I64, PTR, trace
+from nextoken.backends.locks import fork_safe_lock
 
 # Every native function takes (pointer to its arguments, thread, first row, rows, first column, columns).
 SIGNATURE = (PTR, I64, I64, I64, I64, I64)
@@ -28,7 +28,7 @@ class Kernel:
     settings: tuple[Hashable, ...] = ()
 
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _addresses: dict[tuple[Kernel, str], int] = {}  # code is never unloaded: a worker may be running it at exit
 
 
