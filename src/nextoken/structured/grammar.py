@@ -1,22 +1,36 @@
 """Grammars, compiled by llguidance. Before each choice, a grammar rules out the tokens that would break it."""
 
 import json
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakSet, finalize
 
 import llguidance
 import numpy as np
-from llguidance import LLMatcher
 
 from nextoken.arrays import Floats
 from nextoken.errors import CapacityError, OptionError
 from nextoken.structured.calls import MARKUP
+from nextoken.structured.worker import OutOfTimeError, StoppedError, Worker, check_wanted
 from nextoken.text import Tokenizer
 from nextoken.text.messages import check_text, plain
 
 MAX_SCHEMA_LENGTH = 200_000
 MAX_REGEX_LENGTH = 20_000
+
+# Budgets, in processor time. A reply's masks draw on a reserve, which each token tops up.
+COMPILE_SECONDS = 3.0
+RESERVE_SECONDS, TOKEN_SECONDS = 0.5, 0.05
+
+COMPILES_AT_ONCE = 2
+BUSY_WORKERS = 4  # the most that serve replies; a grammar that is slow to compile gets its own while there are fewer
+QUICK_SECONDS = 0.05  # a grammar that compiles within this is compiled again, in a worker that already serves replies
+REMEMBERED = 16  # grammars that no reply is using, in each worker; and refusals
 
 # One line, spaced as `json.dumps` does. Left free, a small model can write white space until it runs out of tokens.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -42,105 +56,241 @@ def regex_rule(regex: Any) -> str:
     if len(check_text(regex, "regex")) > MAX_REGEX_LENGTH:
         raise OptionError(f"regex has {len(regex):,} characters. The limit is {MAX_REGEX_LENGTH:,}.", "regex")
     return f"/{llguidance.regex_to_lark(regex)}/" if regex else '""'
+_keys = count()
+
+T = TypeVar("T")
 
 
 class Grammar:
-    """One reply's place in a grammar: a `sampling.Constraint`."""
+    """One reply's place in a grammar: a `sampling.Constraint`. A new worker can take it up from its tokens."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, host: "_Host", lark: str) -> None:
+        self.lark = lark
+        self.tokens: list[int] = []
+        self.finished = False
+        self._host, self._reserve = host, RESERVE_SECONDS
+        self._mask, self._fault = b"", ""
+        with host.roster:
+            host.users.add(self)
 
     def __copy__(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
-
-    @property
-    def finished(self) -> bool:
-        return self._matcher.is_stopped()
+        twin = Grammar(self._host, self.lark)
+        vars(twin).update(vars(self), tokens=self.tokens.copy())
+        return twin
 
     def mask(self, logits: Floats) -> None:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        if self._fault:
+            raise CapacityError(f"The grammar cannot go on: {self._fault}. Simplify the schema or regex.")
+        allowed = np.frombuffer(self._mask, np.uint8)
         np.minimum(logits, _CEILINGS.take(allowed, axis=0).ravel()[: len(logits)], out=logits)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self.tokens.append(token)
+        self.look_ahead()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise CapacityError(f"The grammar cannot go on: {_reason(self._matcher)}. Simplify the schema or regex.")
+    def look_ahead(self) -> None:
+        """Work out the next mask. A fault waits for `mask`, since the reply may end here."""
+        try:
+            (self.finished, self._mask, self._fault), spent = self._host.advance(self, self._reserve)
+            if spent > self._reserve and not self.finished:
+                raise OutOfTimeError
+            self._reserve = min(self._reserve - spent + TOKEN_SECONDS, RESERVE_SECONDS)
+        except OutOfTimeError:
+            self._fault = (
+                f"its masks take longer than the limit of {TOKEN_SECONDS * 1000:g} ms a token, "
+                f"with {RESERVE_SECONDS:g} seconds in reserve"
+            )
+        except (StoppedError, _RefusedError) as error:
+            self._fault = str(error)
+
+
+class _RefusedError(Exception):
+    """Why a grammar does not compile."""
+
+
+@dataclass
+class _Compiled:
+    key: int
+    seconds: float
+
+
+@dataclass
+class _Place:
+    """A matcher in a worker: a copy of a compiled grammar, and how many of its reply's tokens it has taken."""
+
+    key: int
+    compiled: _Compiled
+    taken: int = 0
+
+
+class _Host:
+    """A worker and the record of what it holds. A worker that has ended is replaced when it is next needed."""
+
+    def __init__(self, vocabulary: tuple[str, list[bytes], list[int]]) -> None:
+        self.users: WeakSet[Grammar] = WeakSet()
+        self._vocabulary = vocabulary
+        self.reset()
+
+    def reset(self) -> None:
+        self.claimed = False  # for a grammar's first compile
+        self.roster = threading.Lock()  # guards `users`; unlike `_turn`, it is never held for long
+        self._turn = threading.Lock()
+        self._hold(None)
+
+    def _hold(self, worker: Worker | None) -> None:
+        self.compiled: dict[str, _Compiled] = {}
+        self._places: WeakKeyDictionary[Grammar, _Place] = WeakKeyDictionary()
+        self._dropped: deque[int] = deque()
+        self._worker = worker
+
+    def compile(self, lark: str) -> _Compiled:
+        return self._in_turn(lambda: self._compile(lark))
+
+    def advance(self, grammar: Grammar, seconds: float) -> tuple[tuple[bool, bytes, str], float]:
+        """Bring a grammar's matcher up to its last token. Taking up a reply again is not charged to it."""
+        return self._in_turn(lambda: self._advance(grammar, seconds))
+
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        """Work that loses a used worker gets a new one, since other grammars may have filled its memory."""
+        with self._turn:
+            used = self._worker is not None and self._worker.alive
+            try:
+                return work()
+            except StoppedError:
+                if not used:
+                    raise
+                return work()
+
+    def _advance(self, grammar: Grammar, seconds: float) -> tuple[tuple[bool, bytes, str], float]:
+        compiled, tokens = self._compile(grammar.lark), grammar.tokens
+        place = self._places.get(grammar)
+        if place is None or place.compiled is not compiled:
+            place = self._places[grammar] = _Place(next(_keys), compiled)
+            finalize(grammar, self._dropped.append, place.key)
+            if len(tokens) > 1:
+                self._call("advance", (place.key, compiled.key, tokens[:-1]), COMPILE_SECONDS)
+                place.taken = len(tokens) - 1
+        news, place.taken = tokens[place.taken :], len(tokens)
+        (finished, mask, fault), spent = self._call("advance", (place.key, compiled.key, news), seconds)
+        if fault:  # copies share a lexer, which stays broken once one of them has passed its limits
+            self._forget(grammar.lark)
+        return (finished, mask, fault), spent
+
+    def _compile(self, lark: str) -> _Compiled:
+        if not (self._worker and self._worker.alive):
+            self._hold(Worker(self._vocabulary))
+        if lark not in self.compiled:
+            with self.roster:
+                used = {user.lark for user in self.users}
+            for stale in [other for other in self.compiled if other not in used][: 1 - REMEMBERED]:
+                self._forget(stale)
+            try:
+                fault, seconds = self._call("compile", (key := next(_keys), lark), COMPILE_SECONDS)
+            except OutOfTimeError:
+                raise _RefusedError(
+                    f"compiling it takes longer than the limit of {COMPILE_SECONDS:g} seconds. Simplify it"
+                ) from None
+            if fault:
+                self._dropped.append(key)
+                raise _RefusedError(fault)
+            self.compiled[lark] = _Compiled(key, seconds)
+        return self.compiled[lark]
+
+    def _forget(self, lark: str) -> None:
+        self._dropped.append(self.compiled.pop(lark).key)
+
+    def _call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Any, float]:
+        assert self._worker
+        dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        return self._worker.call(method, arguments, dropped, seconds)
 
 
 class Compiler:
-    """Compiles Lark grammars for one vocabulary, and remembers the latest."""
+    """Compiles Lark grammars for one vocabulary, and remembers the latest.
+
+    A grammar is first compiled in a worker that serves no reply, so one that fails or is slow holds up no step.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        vocabulary = _Vocabulary(tokenizer)
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
-        self._compiled = lru_cache(maxsize=16)(self._compile)
+        self._vocabulary = _vocabulary(tokenizer)
+        self._hosts: list[_Host] = []
+        self._refused: dict[str, str] = {}
+        self.reset()
+        _compilers.add(self)
+
+    def reset(self) -> None:
+        """Start without workers, as a forked process must."""
+        self._lock, self._slots = threading.Lock(), threading.Semaphore(COMPILES_AT_ONCE)
+        for host in self._hosts:
+            host.reset()
 
     def __call__(self, lark: str, option: str) -> Grammar:
-        return Grammar(self._compiled(lark, option).deep_copy())
+        try:
+            grammar = self._known(lark) or self._compile(lark)
+        except _RefusedError as error:
+            raise OptionError(f"{option} cannot be used: {error}.", option) from None
+        grammar.look_ahead()
+        return grammar
 
-    def _compile(self, lark: str, option: str) -> LLMatcher:
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # some faults only show at the first token
-        if matcher.is_error():
-            raise OptionError(f"{option} cannot be used: {_reason(matcher)}.", option)
-        return matcher
+    def _known(self, lark: str) -> Grammar | None:
+        with self._lock:
+            if lark in self._refused:
+                raise _RefusedError(self._refused[lark])
+            for host in sorted(self._hosts, key=lambda host: not host.users):
+                if not host.claimed and (compiled := host.compiled.get(lark)):
+                    return self._settle(host, lark, compiled)
+        return None
 
-
-class _Vocabulary:
-    """A tokenizer as llguidance asks for it. The bytes are the ones that a reply's text is made of."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._inner = tokenizer.inner
-        added = self._inner.get_added_tokens_decoder()
-        special = {id for id, token in added.items() if token.special and token.content not in MARKUP}
-        special |= tokenizer.end_ids
-        spellings = enumerate(map(tokenizer.token_bytes, range(tokenizer.size)))
-        self.tokens = [_SPECIAL + data if id in special or not data else data for id, data in spellings]
-        self.ends = sorted(tokenizer.end_ids) or [len(self.tokens)]
-        if not tokenizer.end_ids:  # llguidance needs one; this one is past the logits, so it is never chosen
-            self.tokens.append(_SPECIAL + b"<end>")
-        self.tokens += sorted({bytes([byte]) for byte in range(255)} - set(self.tokens))  # so are bytes that it lacks
-        self.eos_token_id = self.ends[0]
-        self._ids = {data: id for id, data in enumerate(self.tokens)}
-        self._longest = max(map(len, self.tokens))
-
-    def __call__(self, data: bytes) -> list[int]:
-        """The tokens for text that the grammar dictates: the tokenizer's own, if they spell it exactly."""
-        text = data.decode(errors="replace")
-        for lead in ("", "\x02"):  # some tokenizers put a space before a text, but not before its second character
+    def _compile(self, lark: str) -> Grammar:
+        with self._slots:
+            check_wanted()
+            if grammar := self._known(lark):  # another thread compiled it meanwhile
+                return grammar
+            with self._lock:
+                host = next((host for host in self._hosts if not (host.users or host.claimed)), None)
+                if host is None:
+                    self._hosts.append(host := _Host(self._vocabulary))
+                host.claimed = True
             try:
-                skip, ids = (self._inner.encode(part, add_special_tokens=False).ids for part in (lead, lead + text))
-            except Exception:  # the library raises nothing narrower
-                break
-            if b"".join(self.tokens[id] for id in ids[len(skip) :]) == data:
-                return list(ids[len(skip) :])
-        return self._longest_first(data)
+                compiled = host.compile(lark)
+                with self._lock:
+                    return self._settle(host, lark, compiled)
+            except (StoppedError, _RefusedError) as error:
+                with self._lock:
+                    self._refused = dict([*self._refused.items(), (lark, str(error))][-REMEMBERED:])
+                raise _RefusedError(str(error)) from None
+            finally:
+                host.claimed = False
 
-    def _longest_first(self, data: bytes) -> list[int]:
-        ids, start = [], 0
-        while start < len(data):
-            starts = (data[start : start + size] for size in range(self._longest, 0, -1))
-            if (found := next((piece for piece in starts if piece in self._ids), None)) is None:
-                break
-            ids.append(self._ids[found])
-            start += len(found)
-        return ids
+    def _settle(self, host: _Host, lark: str, compiled: _Compiled) -> Grammar:
+        """A reply's grammar, in the host that has compiled it unless enough hosts serve replies already."""
+        busy = [other for other in self._hosts if other.users and not other.claimed]
+        if not host.users and len(busy) >= (1 if compiled.seconds < QUICK_SECONDS else BUSY_WORKERS):
+            host = busy[0]
+        return Grammar(host, lark)
 
 
-def _reason(matcher: LLMatcher) -> str:
-    """llguidance's message, without its listing of a grammar that the user did not write."""
-    if matcher.get_error().startswith("NoExtensionBias"):
-        return "no text that this model can write matches it"
-    lines = (line.strip() for line in matcher.get_error().splitlines())
-    told = " ".join(
-        line for line in lines if line and " | " not in f" {line} "[:12] and not line.startswith(("^", "<"))
-    )
-    return (told.partition("): ")[2] if told.startswith("at ") else told)[:400].rstrip(".")
+def _vocabulary(tokenizer: Tokenizer) -> tuple[str, list[bytes], list[int]]:
+    """What `Matchers` is made from. The tokens' bytes are the ones that a reply's text is made of."""
+    added = tokenizer.inner.get_added_tokens_decoder()
+    special = {id for id, token in added.items() if token.special and token.content not in MARKUP}
+    special |= tokenizer.end_ids
+    spellings = enumerate(map(tokenizer.token_bytes, range(tokenizer.size)))
+    tokens = [_SPECIAL + data if id in special or not data else data for id, data in spellings]
+    ends = sorted(tokenizer.end_ids) or [len(tokens)]
+    if not tokenizer.end_ids:  # llguidance needs one; this one is past the logits, so it is never chosen
+        tokens.append(_SPECIAL + b"<end>")
+    tokens += sorted({bytes([byte]) for byte in range(255)} - set(tokens))  # so are bytes that it lacks
+    return tokenizer.inner.to_str(), tokens, ends
+
+
+_compilers: WeakSet[Compiler] = WeakSet()
+
+
+def _after_fork() -> None:
+    for compiler in _compilers:
+        compiler.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
