@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from support.batch_files import LINES, write
 from support.cli import run_cli
 from support.serving import CHAT, TEXT, tiny_folder, user
 
@@ -29,3 +30,13 @@ def long_job(tmp_path_factory, tiny_folder):
     source.write_text("".join(json.dumps(forms[number % 5](f"Row {number}")) + "\n" for number in range(1500)))
     subprocess.run([sys.executable, "-m", "nextoken", "batch", "-m", tiny_folder, source, target], check=True)
     return source, target.read_bytes()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(tmp_path / "in.jsonl", LINES)
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out.jsonl"

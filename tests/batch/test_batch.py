@@ -1,37 +1,16 @@
-import json
-import subprocess
-import sys
+import math
 from contextlib import closing
 
 import pytest
 from openai.types.chat import ChatCompletion
-from support.serving import CHAT, until, user
+from support.batch_files import LINES, read, write
+from support.serving import CHAT, TEXT, user
 from support.tool_templates import CLOCK
 
 import nextoken
-from nextoken.batch import files, rows
-
-LINES = [{"prompt": f"Row é{number}", "max_tokens": 5, "sample": True} for number in range(4)]
-
-
-def write(path, lines):
-    text = "".join(f"{line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)}\n" for line in lines)
-    path.write_text(text, encoding="utf-8", errors="surrogateescape")
-    return path
-
-
-def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-@pytest.fixture
-def source(tmp_path):
-    return write(tmp_path / "in.jsonl", LINES)
-
-
-@pytest.fixture
-def target(tmp_path):
-    return tmp_path / "out.jsonl"
+from nextoken.batch import rows
+from nextoken.batch.job import Job
+from nextoken.batch.lines import MAX_LINE, Line
 
 
 def test_each_form_gives_the_python_apis_reply(batch, source, target, tiny_folder):
@@ -67,7 +46,7 @@ def test_a_bad_line_becomes_an_error_row(batch, source, target):
         "url": {"url": "/v1/embeddings", "body": {}},
         "not served": {"url": CHAT, "body": {"model": "other"}},
         "not UTF-8": '{"prompt": "caf\udce9"}',
-        "longer than": "x" * (2 * files.MAX_LINE + 5),
+        "longer than": "x" * (2 * MAX_LINE + 5),
     }
     run = batch(write(source, [*bad.values(), LINES[0]]), target)
     *errors, good = read(target)
@@ -90,66 +69,74 @@ def test_files_as_people_save_them(batch, source, target, tmp_path):
     assert "Save it as UTF-8" in batch(source, tmp_path / "wide.jsonl").err
 
 
-def test_it_resumes_from_any_byte(batch, source, target):
-    batch(source, target)
-    whole = target.read_bytes()
-    end = whole.index(b"\n")
-    for size in (0, 1, 30, 100, end, end + 1, end + 2, len(whole) - 1, len(whole)):
-        target.write_bytes(whole[:size])
-        assert batch(source, target).status == 0
-        assert target.read_bytes() == whole
-
-
-def test_it_resumes_after_a_kill(batch, long_job, target, tiny_folder):
-    source, expected = long_job
-    command = [sys.executable, "-m", "nextoken", "batch", "-m", tiny_folder, "--threads", "1", source, target]
-    with subprocess.Popen(command) as process:
-        until(lambda: target.exists() and target.stat().st_size > 10_000)
-        process.kill()
-    assert target.stat().st_size < len(expected)
-    assert "were there already" in batch(source, target, "--threads", 1).err
-    assert target.read_bytes() == expected
-
-
-def test_it_never_overwrites_another_jobs_output(batch, source, target, tmp_path):
-    batch(source, target)
-    whole = target.read_bytes()
-    for arguments in (
-        [write(tmp_path / "changed", [*LINES[:3], {"prompt": "other"}]), target],
-        [write(tmp_path / "shorter", LINES[:2]), target],
-        [source, target, "--temperature", 0.3],
-        [source, target, "-m", "toy"],
-        [target, target],
-    ):
-        run = batch(*arguments)
-        assert (run.status, target.read_bytes()) == (1, whole)
-        assert "not this job's output" in run.err
-    target.write_text("my notes, with no line end")
-    assert (batch(source, target).status, target.read_text()) == (1, "my notes, with no line end")
-
-
-def test_two_jobs_cannot_write_one_file(batch, source, target):
-    with closing(files.Output(target)):
-        assert "Another job" in batch(source, target).err
-
-
 def test_input_is_read_only_as_it_is_needed():
-    lines = (files.Line(number, "", '{"prompt": "RAG", "max_tokens": 1}') for number in range(1, 10**12))
-    with closing(rows.run(nextoken.load("toy"), rows.Job("toy"), lines)) as made:
+    lines = (Line(number, '{"prompt": "RAG", "max_tokens": 1}') for number in range(1, 10**12))
+    with closing(rows.run(nextoken.load("toy"), Job("toy"), lines)) as made:
         next(made)
     assert next(lines).number == rows.AHEAD + 1
 
 
-def test_an_output_in_format_1_is_still_recognised(batch, source, target):
-    """Users keep these files. If this fails, a release could no longer resume the last one's jobs."""
-    stored = (
-        '{"format": 1, "line": 1, "key": "b7bc36941f6a7d34", "id": "batch_req_1", "custom_id": null, "text": " a a", '
-        '"ids": [3, 3], "finish_reason": "length", "stopped_by": "max_tokens", "seed": null, '
-        '"prompt_tokens": 2, "tool_calls": [], "error": null}\n'
-    )
-    target.write_text(stored)
-    write(source, [{"prompt": "Explain RAG", "max_tokens": 2}])
-    assert "1 were there already" in batch(source, target, "-m", "toy").err
-    target.unlink()
-    batch(source, target, "-m", "toy")
-    assert target.read_text() == stored
+def replies(path):
+    """What is left of each row without the hashes of its line."""
+    return [row.get("ids") or row["response"]["body"]["choices"] for row in read(path)]
+
+
+@pytest.mark.parametrize("empty", [None, "", math.nan])
+def test_an_empty_cell_is_not_given(batch, source, target, tmp_path, empty):
+    options = "max_tokens", "temperature", "seed", "top_k", "stop", "logit_bias", "regex", "tools", "tool_choice", "n"
+    columns = dict.fromkeys(("custom_id", "prompt", "messages", "method", "url", "body", "notes", *options), empty)
+    bare = [
+        {"prompt": "a", "id": 7},
+        {"messages": user("b")},
+        {"url": CHAT, "body": {"messages": user("c"), "max_tokens": 4}},
+        {"url": TEXT, "body": {"prompt": "d"}},
+    ]
+    table = [columns | line | ({"body": columns | line["body"]} if "body" in line else {}) for line in bare]
+    defaults = "--max-tokens", 3, "--temperature", 1.5, "--seed", 8, "--logit-bias", "70=2"
+    batch(write(source, bare), expected := tmp_path / "bare.jsonl", *defaults)
+    batch(write(source, table), target, *defaults)
+    assert replies(target) == replies(expected)
+    assert [(row["custom_id"], len(row["ids"]), row["seed"]) for row in read(target)[:2]] == [(7, 3, 8), (None, 3, 8)]
+
+
+def test_a_table_may_write_whole_numbers_as_floats_and_fill_objects_with_null(batch, source, target):
+    body = {"prompt": "a", "max_tokens": 2.0, "n": 2.0, "logit_bias": {"70": 100, "71": None}}
+    lines = [
+        {"prompt": "a", "id": 7.0, "max_tokens": 2.0, "seed": 4.0, "top_k": 1.0, "logit_bias": {"70": None}},
+        {"url": TEXT, "body": body},
+        {"prompt": "a", "max_tokens": 2.5},
+        {"prompt": "a", "seed": 2.0**60},
+    ]
+    batch(write(source, lines), target, "--logit-bias", "71=100")
+    short, full, fraction, rounded = read(target)
+    assert (repr(short["custom_id"]), short["seed"], short["ids"]) == ("7", 4, [71, 71])
+    assert full["response"]["body"]["usage"]["completion_tokens"] == 4
+    assert all("whole number" in row["error"]["message"] for row in (fraction, rounded))
+
+
+def test_a_repeated_custom_id_is_an_error_also_across_a_resume(batch, source, target):
+    lines = [LINES[0] | label for label in ({"custom_id": "x"}, {}, {}, {"id": 1}, {"id": "1"}, {"id": "x"})]
+    batch(write(source, lines[:2]), target)
+    batch(write(source, lines), target)
+    assert [row["custom_id"] for row in read(target)] == ["x", None, None, 1, "1", None]
+    *good, repeat = (row["error"] for row in read(target))
+    assert not any(good)
+    assert "Line 6: Line 1 has the custom_id 'x' too" in repeat["message"]
+
+
+def test_a_job_in_which_every_row_fails_has_failed(batch, source, target):
+    for _ in range(2):
+        run = batch(write(source, [{"promt": "a"}, "{"]), target)
+        assert (run.status, len(read(target))) == (1, 2)
+        assert "Error: Line 1: A line needs" in run.err
+    assert batch(write(source, LINES), target, "--seed", 1).status == 0
+
+
+def test_an_unforeseen_failure_spoils_only_its_row_and_is_tried_again(batch, source, target, monkeypatch):
+    start = rows._start_short
+    with monkeypatch.context() as patch:
+        patch.setattr(rows, "_start_short", lambda row, *rest: 1 / 0 if row.number == 2 else start(row, *rest))
+        assert batch(source, target).status == 1
+    assert [row["error"] and row["error"]["code"] for row in read(target)] == [None, "internal_error", None, None]
+    assert batch(source, target).status == 0
+    assert not any(row["error"] for row in read(target))

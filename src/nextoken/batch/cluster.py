@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nextoken.batch import rows
-from nextoken.batch.files import Line
+from nextoken.batch.job import Job
+from nextoken.batch.lines import Line
 from nextoken.batch.local_ray import connected
-from nextoken.batch.rows import Job
 from nextoken.errors import CapacityError, NextokenError
 from nextoken.loading import load
 
@@ -22,7 +22,7 @@ class Worker:
         self._job, self._failure = job, ""
         options: dict[str, Any] = job.load | {"threads": threads}
         try:
-            self._model = load(source, **options)
+            self._model = job.checked(load(source, **options))
         except NextokenError as error:  # raised here, it would reach the user inside Ray's tracebacks
             self._failure = str(error)
 

@@ -1,49 +1,29 @@
 """Input lines to output rows. A row depends on its line and the job's settings alone, not on when or where it ran."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
-from nextoken.batch.files import MAX_LINE, Line, row
+from nextoken.batch.job import Job, Json
+from nextoken.batch.lines import Line, parse
+from nextoken.batch.output import row
 from nextoken.engine import Reply, Sequence
-from nextoken.errors import NextokenError, OptionError
+from nextoken.errors import CapacityError, NextokenError, OptionError
 from nextoken.model import Model
 from nextoken.server.completion import CHAT, TEXT, Completion, describe
-from nextoken.server.fields import parse_json
 from nextoken.streaming import AHEAD, Stream
 
-_LOCAL_FILES = ("*.safetensors", "*.gguf", "config.json", "generation_config.json", "tokenizer*", "chat_template*")
-
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Job:
-    source: str
-    load: Json = field(default_factory=dict)  # options of `nextoken.load`
-    defaults: Json = field(default_factory=dict)  # options for the short forms
-    name: str | None = None  # what `model` says in OpenAI's form
-
-    def settings(self) -> str:
-        """All that can change a row. A local model is known by its files' sizes and times."""
-        path = Path(self.source).expanduser()
-        files = [path] if path.is_file() else sorted(file for pattern in _LOCAL_FILES for file in path.glob(pattern))
-        stamps = [(file.name, file.stat().st_size, int(file.stat().st_mtime)) for file in files]
-        load = [self.load.get(name) for name in ("precision", "context", "chat_template")]
-        given = {name: value for name, value in self.defaults.items() if value not in (None, []) and value is not False}
-        return json.dumps([self.name or self.source, stamps or self.source, load, given], sort_keys=True)
+CAPACITY, INTERNAL = "capacity_exceeded", "internal_error"  # the codes of errors that are not the line's fault
 
 
 @dataclass
 class _Pending:
-    line: Line
-    label: Json  # what tells the user which request it is
+    number: int
+    key: str
+    custom_id: str | int | None = None
     sequences: list[Sequence] = field(default_factory=list)
     result: Callable[[], Json] = dict
-    error: NextokenError | None = None
+    error: BaseException | None = None
 
 
 def run(model: Model, job: Job, lines: Iterable[Line]) -> Generator[str, None, None]:
@@ -59,48 +39,38 @@ def run(model: Model, job: Job, lines: Iterable[Line]) -> Generator[str, None, N
             while not all(sequence.done for sequence in queue[0].sequences):
                 model.engine.step()
             queued -= len(queue[0].sequences) or 1
-            yield _finish(queue.popleft())
+            yield _finish(job, queue.popleft())
     finally:
         for sequence in (sequence for pending in queue for sequence in pending.sequences):
             model.engine.cancel(sequence)
 
 
 def _start(model: Model, job: Job, line: Line) -> _Pending:
-    pending = _Pending(line._replace(text=""), {"id": f"batch_req_{line.number}", "custom_id": None})
+    pending = _Pending(line.number, job.key(line.text))
     try:
-        given = _parse(line.text)
-        if not isinstance(label := given.pop("custom_id", given.pop("id", None)), str | int | None):
-            raise OptionError("custom_id must be text or a whole number.")
-        pending.label["custom_id"] = label
+        custom_id, given = parse(line.text)
+        if line.repeats:  # its row goes without the id, so that looking the id up finds the first line's answer
+            raise OptionError(f"Line {line.repeats} has the custom_id {custom_id!r:.80} too. Give each line its own.")
+        pending.custom_id = custom_id
         if "body" in given:
             _start_openai(pending, model, job, given)
         elif ("prompt" in given) != ("messages" in given):
             _start_short(pending, model, job.defaults | given)
         else:
             raise OptionError("A line needs one of prompt, messages, or OpenAI's url and body.")
-    except NextokenError as error:
+    except Exception as error:  # whatever one line does, the others go on
         pending.error = error
     return pending
 
 
-def _parse(text: str) -> Json:
-    if len(text) > MAX_LINE:
-        raise OptionError(f"The line is longer than the limit of {MAX_LINE:,} characters. Split it up.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise OptionError("The line is not UTF-8 text. Save the file as UTF-8.") from None
-    return parse_json(text.removeprefix("\ufeff"))  # files joined with cat keep their marks
-
-
 def _start_openai(pending: _Pending, model: Model, job: Job, given: Json) -> None:
-    route, body, number = given.pop("url", None), given.pop("body"), pending.line.number
+    route, body, number = given.pop("url", None), given.pop("body"), pending.number
     if given.pop("method", "POST") != "POST" or route not in (CHAT, TEXT) or not isinstance(body, dict) or given:
         raise OptionError(f"OpenAI's form has custom_id, method (POST), url ({CHAT} or {TEXT}) and a body object.")
     completion = Completion(model, job.name or job.source, route, body, seed=number)
     if completion.stream:
         raise OptionError("stream has no meaning in a batch. Leave it out.", "stream")
-    completion.head |= {"id": f"{completion.head['id'].partition('-')[0]}-{number}-{pending.line.key}", "created": 0}
+    completion.head |= {"id": f"{completion.head['id'].partition('-')[0]}-{number}-{pending.key}", "created": 0}
     completion.submit(model.engine)
 
     def result() -> Json:
@@ -118,7 +88,7 @@ def _start_short(pending: _Pending, model: Model, options: Json) -> None:
         chat = model.request.chat(options.pop("messages"), **options)
         request = chat.request
     if not request.sampling.greedy and options.get("seed") is None:
-        request.sampling = replace(request.sampling, seed=pending.line.number)
+        request.sampling = replace(request.sampling, seed=pending.number)
     stream = Stream(model.engine, request, chat.reader() if chat else None)
     pending.sequences, pending.result = [stream.start()], lambda: _reply_fields(stream.reply)
 
@@ -128,12 +98,20 @@ def _reply_fields(reply: Reply) -> Json:
     return {name: getattr(reply, name) for name in names} | {"tool_calls": list(map(asdict, reply.tool_calls))}
 
 
-def _finish(pending: _Pending) -> str:
+def _finish(job: Job, pending: _Pending) -> str:
     error = pending.error or next((sequence.error for sequence in pending.sequences if sequence.error), None)
-    if error is None:
-        return row(pending.line, pending.label | pending.result() | {"error": None})
-    if not isinstance(error, NextokenError):  # not the line's fault, so the job stops, and can resume
-        raise error
-    code = describe(error)[1]["error"]["code"] or "invalid_request"
-    problem = {"code": code, "message": f"Line {pending.line.number}: {error}"}
-    return row(pending.line, pending.label | {"response": None, "error": problem})
+    label = {"id": f"batch_req_{pending.number}", "custom_id": pending.custom_id}
+    result = (
+        {"response": None, "error": _problem(pending.number, error)} if error else pending.result() | {"error": None}
+    )
+    return row(pending.number, pending.key, {"fingerprint": job.fingerprint} | label | result)
+
+
+def _problem(number: int, error: BaseException) -> Json:
+    if isinstance(error, NextokenError):
+        code, message = describe(error)[1]["error"]["code"] or "invalid_request", str(error)
+    else:
+        code, message = INTERNAL, f"It failed with {type(error).__name__}: {error}"
+    if isinstance(error, CapacityError | MemoryError):
+        code = CAPACITY
+    return {"code": code, "message": f"Line {number}: {message}"}

@@ -12,7 +12,7 @@ import typer
 
 from nextoken.cli.options import ModelOptions, SamplingOptions, StoppingOptions, option
 from nextoken.cli.terminal import note, progress
-from nextoken.errors import OptionError
+from nextoken.errors import NextokenError, OptionError
 
 
 def batch(
@@ -31,7 +31,9 @@ def batch(
 
     The options for choosing and stopping are defaults for the last two forms.
     """
-    from nextoken.batch import cluster, files, rows
+    from nextoken.batch import cluster, output, rows
+    from nextoken.batch.job import Job
+    from nextoken.batch.lines import count_lines, mark_repeats, read_lines
     from nextoken.request import whole_number
     from nextoken.text.stream import check_stops
 
@@ -39,24 +41,26 @@ def batch(
         raise OptionError("--workers is for Ray. Add --ray.")
     whole_number("max_tokens", stopping.max_tokens or 0, 0)
     check_stops(stopping.keywords()["stop"])
-    job = rows.Job(loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name)
-    total, started = files.count_lines(source), time.perf_counter()
-    with closing(files.Output(target)) as output:
-        lines = output.resume(files.read_lines(source, job.settings()))
-        kept = output.rows
+    total, started = count_lines(source), time.perf_counter()
+    job = Job(loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name).pinned()
+    with output.opened(target, job) as out:
+        lines = out.resume(mark_repeats(read_lines(source)))
         if first := next(lines, None):
             lines = chain([first], lines)
-            made = cluster.run(job, lines, ray, workers) if ray else rows.run(loader.load(), job, lines)
+            made = cluster.run(job, lines, ray, workers) if ray else rows.run(job.checked(loader.load()), job, lines)
             with closing(made), progress() as report:
                 shown = started
                 for row in made:
-                    output.write(row)
+                    out.write(row)
                     if (now := time.perf_counter()) - shown > (0.1 if sys.stderr.isatty() else 10):
                         shown = now
-                        report(f"{output.rows:,}{f' of {total:,}' if total else ''} rows", output.rows, total or 0)
-    resumed = f" ({kept:,} were there already)" if kept else ""
+                        report(f"{out.rows:,}{f' of {total:,}' if total else ''} rows", out.rows, total or 0)
+    resumed = f" ({out.kept:,} were there already)" if out.kept else ""
     seconds = time.perf_counter() - started
-    note(f"{output.rows:,} rows in {target}{resumed}, {output.errors:,} with errors; {seconds:.1f} s")
+    note(f"{out.rows:,} rows in {target}{resumed}, {out.errors:,} with errors; {seconds:.1f} s")
+    for code, message in out.first_errors.items():
+        if code in (rows.CAPACITY, rows.INTERNAL) or out.errors == out.rows:
+            raise NextokenError(f"{message} Running the job again tries the rows that failed, and keeps the others.")
 
 
 def _respell(words: list[str]) -> list[str]:
