@@ -216,3 +216,55 @@ def test_a_file_that_changes_while_open(llama, shrink):
         weights.tensors["embed"].floats()
     if not shrink:
         assert weights.digest != open_checkpoint(llama).weights.digest
+
+
+def test_an_adapter_is_refused_beside_its_base_or_alone(llama):
+    (llama / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    refused(llama, "adapter_config.json", "merge_and_unload")
+    (llama / "config.json").unlink()
+    refused(llama, "adapter_config.json", "merge_and_unload")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("model.layers.1.mlp.up_proj.lora_A.default.weight", "adapter"),
+        ("base_model.model.model.layers.1.mlp.up_proj.lora_A.weight", "adapter"),
+        ("model.layers.1.mlp.up_proj.weight_scale", "no place"),
+        ("model.layers.0.self_attn.q_norm.weight", "no place"),
+        ("model.layers.0.self_attn.sinks", "no place"),
+        ("lm_head.scales", "no place"),
+        (UP.removeprefix("model."), "two different values"),
+    ],
+)
+def test_a_tensor_that_would_change_the_result_is_not_passed_over(llama, name, cause):
+    edit_tensors(llama, {name: np.ones((76, 60), np.float32)})
+    refused(llama, name, cause)
+
+
+def test_buffers_and_other_modules_are_passed_over(llama):
+    expected = open_checkpoint(llama).identity
+    spares = "model.layers.0.self_attn.rotary_emb.inv_freq", "model.visual.layers.0.weight", "v_head.summary.weight"
+    edit_tensors(llama, {name: np.ones(5, np.float32) for name in spares})
+    assert open_checkpoint(llama).identity == expected
+
+
+def test_one_file_beside_shards(llama):
+    tensors, shard = load_file(llama / WEIGHTS), llama / "model-00001-of-00001.safetensors"
+    (llama / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard.name)}))
+    expected = values(llama)  # the index was left behind by an earlier save
+    save_file(tensors, shard)
+    np.testing.assert_equal(values(llama), expected)
+    save_file(tensors | {UP: -tensors[UP]}, shard)
+    refused(llama, WEIGHTS, "another", "index.json")
+
+
+def test_a_config_that_names_other_weights(llama):
+    edit_json(llama / "config.json", transformers_weights="tuned.safetensors")
+    refused(llama, "transformers_weights", "tuned.safetensors")
+
+
+def test_stacked_experts_count_towards_the_limit_on_tensors(llama, monkeypatch):
+    monkeypatch.setattr("nextoken.checkpoint.folder.MOST_TENSORS", 100)
+    edit_tensors(llama, {"mtp.experts.down_proj": np.ones((100, 1, 1), np.float32)})
+    refused(llama, "limit of 100 tensors")

@@ -19,6 +19,9 @@ from nextoken.transformer import forward
 from nextoken.weights import Tensor, Weights
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_ADAPTER = re.compile(r"^base_model\.|\.(lora_|base_layer\.)")
+# What older libraries saved beside the weights. The config determines each.
+_BUFFER = re.compile(r"\.(rotary_emb\.\w+|(attn|attention)\.(masked_)?bias|_extra_state)$")
 
 
 def bind(
@@ -26,30 +29,30 @@ def bind(
 ) -> tuple[Architecture, Plan, Weights]:
     """`entries` are by their names without a prefix. The architecture comes back untied if the tensors say so.
 
-    With `spares`, tensors of modules that the table does not name, such as buffers and vision towers, are passed over.
+    With `spares`, buffers and what lies outside the language model, such as a vision tower, are passed over.
     """
     layouts = _layouts(table)
     entries = dict(entries)
     embed, head = (f"{layouts[module].name}.weight" for module in ("embed", "unembed"))
     if model.tied and head in entries:
-        if _same(entries.setdefault(embed, entries[head]), entries[head]):
+        if entries.setdefault(embed, entries[head]).equals(entries[head]):
             del entries[head]
         else:  # a head that was trained apart outranks the config, as in transformers
             model = replace(model, tied=False)
 
     plan = forward(model)
     heads = {name: op.shape[0] for op in plan.ops if isinstance(op, Linear) for name in (op.weight, op.bias) if name}
+    needed = sources(plan, table)
+    _refuse_unused({name: entry for name, entry in entries.items() if name not in needed}, layouts.values(), spares)
     tensors: dict[str, Tensor] = {}
-    used: dict[str, Entry] = {}
-    for name, (layout, members) in sources(plan, table).items():
+    for name, (layout, members) in needed.items():
         if name not in entries:
             raise CheckpointError(f"{origin} has no tensor {name}, which its config calls for. Is a file incomplete?")
         shapes = [plan.weights[member] for member in members]
-        used[name] = entries.pop(name)
-        views = _views(used[name], layout, shapes, heads.get(members[0], 1))
+        views = _views(entries[name], layout, shapes, heads.get(members[0], 1))
         tensors.update(zip(members, views, strict=True))
-    _refuse_unused(entries, layouts.values(), spares)
-    return model, plan, Weights({name: tensors[name] for name in plan.weights}, partial(digests.of_tensors, used))
+    digest = partial(digests.of_tensors, {name: entries[name] for name in needed})
+    return model, plan, Weights({name: tensors[name] for name in plan.weights}, digest)
 
 
 def floats(entry: Entry) -> Floats:
@@ -115,17 +118,16 @@ def _encoding(entry: Entry) -> Encoding:
 
 
 def _refuse_unused(unused: Mapping[str, Entry], layouts: Iterable[Stored], spares: bool) -> None:
-    """A further layer or bias means that the config is another model's."""
-    known = {layout.name + suffix for layout in layouts for suffix in ("", ".weight", ".bias")}
+    """A further layer, norm, scale or adapter would change the result if it were applied."""
+    modules = {layout.name.partition(".")[0] for layout in layouts}
     for name, entry in unused.items():
-        if not spares or _NUMBER.sub("*", name) in known:
+        if _ADAPTER.search(name):
+            raise CheckpointError(
+                f"{entry.file.path} holds the tensor {entry.name!r:.120} of an adapter, which nextoken does not apply. "
+                "Merge it into the weights with peft's merge_and_unload, and save the model again."
+            )
+        if not spares or (name.partition(".")[0] in modules and not _BUFFER.search(name)):
             raise CheckpointError(
                 f"{entry.file.path} holds the tensor {entry.name!r:.120}, which the config has no place for. "
                 "The config and the weights must come from the same model."
             )
-
-
-def _same(a: Entry, b: Entry) -> bool:
-    if a is b or (a.shape, a.encoding) != (b.shape, b.encoding):
-        return a is b
-    return all(map(np.array_equal, a.pieces(), b.pieces()))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nextoken.checkpoint.stored import Entry
+from nextoken.families.qwen_moe import MOST_EXPERTS
 
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
@@ -12,7 +13,7 @@ _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 def unstacked(entry: Entry) -> Iterator[Entry]:
     """`gate_up_proj` is [experts, 2 × outputs, inputs], gates first. `down_proj` is [experts, outputs, inputs]."""
     found = _STACKED.fullmatch(entry.name)
-    if not found or len(entry.shape) != 3 or not entry.size or entry.shape[0] > 1 << 16:
+    if not found or len(entry.shape) != 3 or not entry.size or entry.shape[0] > MOST_EXPERTS:
         yield entry
         return
     parts = found[2].split("_")

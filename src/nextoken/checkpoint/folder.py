@@ -1,39 +1,63 @@
 """A folder as transformers saves it: config.json, safetensors files and a tokenizer."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors
 
 from nextoken import families
+from nextoken.architecture import Architecture
+from nextoken.checkpoint import digests
 from nextoken.checkpoint.binding import bind
 from nextoken.checkpoint.experts import unstacked
 from nextoken.checkpoint.files import LARGEST_JSON, File, read_config
 from nextoken.checkpoint.opened import Checkpoint
 from nextoken.checkpoint.stored import FLOATS, Entry
 from nextoken.errors import CheckpointError
+from nextoken.families.family import Family
 from nextoken.text.tokenizer import Tokenizer
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
+MOST_TENSORS = 1 << 18  # with each expert's counted apart
 
 
 def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
-    if not (folder / CONFIG).exists():
-        raise CheckpointError(f"{name} has no {CONFIG}. Give the folder that holds it, or the path of a .gguf file.")
-    config = read_config(folder / CONFIG, context)
-    family, model = families.recognise(config)
-    entries = {
-        _without_prefix(entry.name, family.prefixes): entry
-        for path in weight_files(folder)
-        for entry in _entries(File(path))
-    }
+    family, model, tokenizer = read_settings(folder, name, context)
+    entries = _tensors(weight_files(folder), family)
     if not entries:
         raise CheckpointError(
             f"{name} has no weights in {WEIGHTS}. nextoken does not open pickle files such as pytorch_model.bin, "
             "because they can run code: save the model with transformers' save_pretrained, which writes safetensors."
         )
-    model, plan, weights = bind(model, family.tensors, entries, name)
+    shards = _shards(folder)  # saving into a used folder can leave the old weights beside the new
+    doubled = shards and shards != weight_files(folder) and all(shard.exists() for shard in shards)
+    if doubled and digests.of_tensors(_tensors(shards, family)) != digests.of_tensors(entries):
+        raise CheckpointError(
+            f"{name} has one set of weights in {WEIGHTS} and another in the shards that {INDEX} lists. "
+            "Remove whichever of those two files is out of date."
+        )
+    return Checkpoint(name, *bind(model, family.tensors, entries, name), tokenizer)
+
+
+def read_settings(folder: Path, name: str, context: int | None) -> tuple[Family, Architecture, Tokenizer]:
+    """All that can be read, and refused, without the weights."""
+    if (folder / ADAPTER).exists():
+        raise CheckpointError(
+            f"{name} has an {ADAPTER}, and nextoken does not apply adapters. Merge it into its base model with "
+            "peft's merge_and_unload, and save that to a new folder."
+        )
+    if not (folder / CONFIG).exists():
+        raise CheckpointError(f"{name} has no {CONFIG}. Give the folder that holds it, or the path of a .gguf file.")
+    config = read_config(folder / CONFIG, context)
+    if (named := config.values.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
+        raise config.error(
+            f"transformers_weights names {named!r:.80}. Rename that file to {WEIGHTS} (an index to {INDEX}), "
+            "and remove the setting"
+        )
+    family, model = families.recognise(config)
 
     configs = [config, families.text_settings(family, config)]
     if (folder / GENERATION).exists():
@@ -45,13 +69,15 @@ def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
     tokenizer = Tokenizer.from_folder(
         folder, start_id=next(iter(ids("bos_token_id")), None), end_ids=tuple(dict.fromkeys(ids("eos_token_id")))
     )
-    return Checkpoint(name, model, plan, weights, tokenizer)
+    return family, model, tokenizer
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The one file of weights, or the shards that the index lists."""
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
+    return [folder / WEIGHTS] if (folder / WEIGHTS).exists() else _shards(folder)
+
+
+def _shards(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
         return []
     index = read_config(folder / INDEX)
@@ -62,7 +88,22 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in shards]
 
 
-def _entries(file: File) -> list[Entry]:
+def _tensors(paths: list[Path], family: Family) -> dict[str, Entry]:
+    """By their names without a prefix."""
+    found: dict[str, Entry] = {}
+    for count, entry in enumerate(entry for path in paths for entry in _entries(File(path))):
+        if count == MOST_TENSORS:
+            raise CheckpointError(f"{entry.file.path} brings the model past the limit of {MOST_TENSORS:,} tensors.")
+        first = found.setdefault(_without_prefix(entry.name, family.prefixes), entry)
+        if not first.equals(entry):
+            raise CheckpointError(
+                f"{first.name!r:.120} in {first.file.path} and {entry.name!r:.120} in {entry.file.path} are one weight "
+                "with two different values. Save the model again, to a new folder."
+            )
+    return found
+
+
+def _entries(file: File) -> Iterator[Entry]:
     """The library checks the header, but does not tell where tensors lie, so the header is then read for that."""
     start = 8 + int.from_bytes(file.head(8), "little")
     if start > LARGEST_JSON or file.head(9)[8:] not in (b"{", b""):
@@ -79,12 +120,10 @@ def _entries(file: File) -> list[Entry]:
             pass
     except (ValueError, LookupError, TypeError, RecursionError, OSError, safetensors.SafetensorError) as error:
         raise file.damaged(f"its header cannot be read ({error})") from error
-    entries: list[Entry] = []
     for name, item in header.items():
         first, last = item["data_offsets"]
         encoding = FLOATS.get(item["dtype"], item["dtype"])
-        entries.extend(unstacked(Entry(file, name, start + first, last - first, tuple(item["shape"]), encoding)))
-    return entries
+        yield from unstacked(Entry(file, name, start + first, last - first, tuple(item["shape"]), encoding))
 
 
 def _without_prefix(name: str, prefixes: tuple[str, ...]) -> str:

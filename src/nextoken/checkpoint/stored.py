@@ -55,6 +55,10 @@ class Entry:
         for at in range(0, self.size, _PIECE):
             yield self.file.read(self.offset + at, min(_PIECE, self.size - at))
 
+    def equals(self, other: "Entry") -> bool:
+        alike = (self.shape, self.encoding) == (other.shape, other.encoding)
+        return self is other or (alike and all(map(np.array_equal, self.pieces(), other.pieces())))
+
 
 def rows(entry: Entry, encoding: Encoding, order: range | Array) -> Tensor:
     """The stored rows that `order` lists."""
