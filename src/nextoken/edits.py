@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from nextoken import plan as p
 from nextoken.errors import OptionError
-from nextoken.patches import AffinePatch, PatchFunction, is_grid
+from nextoken.patches import AffinePatch, PatchFunction, Site, is_grid
 
 RAW = "@raw"  # after a patched value's name: what it was before the patch
 
@@ -24,8 +24,8 @@ class Edits:
 class Editor:
     """Knows the names in one model's plan, and makes the plans that back ends run."""
 
-    def __init__(self, plan: p.Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: p.Plan, identity: str | None = None) -> None:
+        self._plan, self._identity = plan, identity
         self._prepared: dict[tuple[Edits, frozenset[str]], p.Plan] = {}
         self.hooks: Mapping[str, p.Op] = {
             op.name: op for op in _opened(plan.ops, ()) if op.name.rpartition(".")[2].startswith("hook_")
@@ -40,6 +40,9 @@ class Editor:
         if is_grid(name):
             return self.hooks[f"{name.rpartition('.')[0]}.hook_result"].shape[0], positions
         return (self.hooks.get(name) or self._plan.named[name.removesuffix(RAW)]).shape
+
+    def site(self, name: str, prompt_tokens: int, reach: int) -> Site:
+        return Site(name, self.row_shape(name, reach), prompt_tokens, reach, self._identity)
 
     def edits(self, taps: tuple[str, ...], patches: Mapping[str, PatchFunction], entry: str | None = None) -> Edits:
         def is_called(name: str) -> bool:

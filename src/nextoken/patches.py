@@ -26,6 +26,7 @@ class Site:
     shape: tuple[int, ...]  # of one token's row; for a grid, (heads, reach)
     prompt_tokens: int
     reach: int  # the run reads no position from here on
+    identity: str | None = None  # the model's `network_identity`
 
 
 class AffinePatch(ABC):

@@ -234,6 +234,15 @@ class Given(Op):
 
 
 @dataclass(frozen=True)
+class Tail(Op):
+    """A copy of only the rows from position `start` on. `Scores`, `Softmax` and `HeadResults` can read one."""
+
+    start: int
+
+    skips_rows = False
+
+
+@dataclass(frozen=True)
 class Pick(Op):
     """Only the rows of tokens whose logits are wanted. Whatever reads it has those rows too."""
 

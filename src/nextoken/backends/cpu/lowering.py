@@ -14,7 +14,7 @@ from nextoken.backends.cpu.native import Kernel
 from nextoken.backends.cpu.screening import Screen
 from nextoken.backends.cpu.store import Matrix, Store
 
-ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch)
+ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Tail)
 NO_WINDOW = 1 << 40
 
 
