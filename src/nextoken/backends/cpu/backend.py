@@ -62,7 +62,8 @@ class CpuBackend(Backend):
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, self._span, self._vocabulary, self.cache)
-        self.cache.reach(batch.reach)
+        states = [segment.state for segment in segments if segment.state is not None] if self.states.size else []
+        self.cache.reach(batch.reach, batch.pages, batch.window_pages, states)
         key = plan, self.screen if self.screen and self.screen.admits(segments, len(batch.picked)) else None
         program = self._programs[key] = self._programs.pop(key) if key in self._programs else self._compile(*key)
         return program.run(self, segments, batch)
@@ -74,13 +75,13 @@ class CpuBackend(Backend):
         return Program(Lowering(plan, self.store, self.cache, workspace, screen), self.isa, self.crew, self._arena)
 
     def copy_page(self, source: int, target: int) -> None:
-        self.cache.page_memory[target] = self.cache.page_memory[source]
+        self.cache.page_memory.copy(source, target)
 
     def copy_window_page(self, source: int, target: int) -> None:
-        self.cache.window_memory[target] = self.cache.window_memory[source]
+        self.cache.window_memory.copy(source, target)
 
     def copy_state(self, source: int, target: int) -> None:
-        self.cache.state_memory[target] = self.cache.state_memory[source]
+        self.cache.state_memory.copy(source, target)
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         return self.cache.recall(op, part, segment)

@@ -1,14 +1,15 @@
 """The memory of the paged cache, and the tables of rotary angles. Both are backed only as far as they are used."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from nextoken import plan as p
-from nextoken.arrays import Array, Floats
+from nextoken.arrays import Floats
 from nextoken.backends.base import GONE, PAGE, Segment, pages_for
 from nextoken.backends.budget import divide, widest_window
-from nextoken.backends.cpu.allocation import reserve
+from nextoken.backends.cpu.allocation import Sparse
 from nextoken.backends.cpu.kernels.recurrent import state_bytes
 from nextoken.backends.cpu.layouts import HeadCache, round_up
 from nextoken.rotary import Rotary
@@ -36,43 +37,43 @@ class KvCache:
         self.window = widest_window(plan)
         pages, self.windows, self.states = rooms = divide(size, sizes, self.window)
         self.pages, self.page_bytes = pages.count, pages.size
-        self.page_memory, self.window_memory, self.state_memory = (
-            reserve(room.count * room.size, sparse=True).reshape(room.count, room.size) for room in rooms
-        )
+        self.page_memory, self.window_memory, self.state_memory = (Sparse(room.count, room.size) for room in rooms)
 
         rotaries = {op.rotary for op in plan.ops if isinstance(op, p.Rotate)}
-        self._angles: dict[Rotary, Array] = {
-            rotary: reserve(context * 8 * len(rotary.frequencies)).view(np.float32).reshape(context, 2, -1)
-            for rotary in rotaries
-        }
+        self._angles = {rotary: Sparse(context, 8 * len(rotary.frequencies)) for rotary in rotaries}
         self._turned = 0
 
     def head(self, op: p.CacheOp) -> HeadCache:
         return HeadCache(op.attention.head_width, self.integers)
 
-    def memory_of(self, op: p.CacheOp) -> Array:
+    def memory_of(self, op: p.CacheOp) -> Sparse:
         return self.window_memory if op.attention.window else self.page_memory
 
     def layer_address(self, op: p.CacheOp) -> int:
-        return self.memory_of(op).ctypes.data + self._layers[op.layer]
+        return self.memory_of(op).address + self._layers[op.layer]
 
     def state_address(self, op: p.Recurrence) -> int:
-        return self.state_memory.ctypes.data + self._recurrences[op.state]
+        return self.state_memory.address + self._recurrences[op.state]
 
     def angles(self, rotary: Rotary) -> int:
-        return self._angles[rotary].ctypes.data
+        return self._angles[rotary].address
 
-    def reach(self, positions: int) -> None:
-        """Have the angles ready for so many positions."""
+    def reach(self, positions: int, pages: Sequence[int], window_pages: Sequence[int], states: Sequence[int]) -> None:
+        """Have the angles ready for so many positions, and memory behind these pages and states."""
+        self.page_memory.reach(max(pages) + 1 if pages else 0)
+        self.window_memory.reach(max(window_pages) + 1 if window_pages else 0)
+        self.state_memory.reach(max(states) + 1 if states else 0)
         if positions > self._turned:
             start, stop = self._turned, min(round_up(positions, 4 * PAGE), self.context)
-            for rotary, table in self._angles.items():
+            for rotary, memory in self._angles.items():
+                memory.reach(stop)
+                table = memory.rows.view(np.float32).reshape(stop, 2, -1)
                 table[start:stop, 0], table[start:stop, 1] = rotary.angles(np.arange(start, stop))
             self._turned = stop
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         head, heads, start = self.head(op), op.attention.kv_heads, self._layers[op.layer]
-        memory, pages = self.memory_of(op), np.array(segment.pages_of(op)[: pages_for(segment.stop)])
+        memory, pages = self.memory_of(op).rows, np.array(segment.pages_of(op)[: pages_for(segment.stop)])
         layer = memory[:, start : start + 2 * heads * head.block_bytes].reshape(len(memory), heads, 2, -1)
         blocks = layer[pages, :, int(part == "values")]
         blocks[pages == GONE] = 0

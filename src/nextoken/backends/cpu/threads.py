@@ -25,12 +25,14 @@ _Walker = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 def default_threads() -> int:
-    """One for each physical core that affinity and the container's quota allow."""
+    """One for each physical core that affinity and the container's quota allow, but for a Mac's efficiency cores."""
     count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     if count > 2:
         import psutil
 
         count = min(count, psutil.cpu_count(logical=False) or count)
+    if sys.platform == "darwin":
+        count = min(count, _performance_cores() or count)
     for text in cgroups.read("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
         with suppress(ValueError):  # "max"
             quota, period = map(int, text.split())
@@ -38,10 +40,29 @@ def default_threads() -> int:
     return min(count, MAX_THREADS)
 
 
+def _performance_cores() -> int:
+    """Apple silicon has up to three levels of core, and not every chip's last is "Efficiency". 0 if none is listed."""
+
+    def number(name: str) -> int:
+        return int.from_bytes(_sysctl(name), sys.byteorder)
+
+    levels = [f"hw.perflevel{level}" for level in range(number("hw.nperflevels"))]
+    return sum(number(f"{level}.physicalcpu") for level in levels if _sysctl(f"{level}.name") != b"Efficiency\0")
+
+
+def _sysctl(name: str) -> bytes:
+    """Empty if macOS has no such value."""
+    value = ctypes.create_string_buffer(64)
+    size = ctypes.c_size_t(len(value))
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.pointer(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
+
+
 def _ways_to_wait() -> dict[str, int]:
     if sys.platform == "win32":
         system = ctypes.windll.kernel32
-        functions, nap_time = (system.SwitchToThread, system.Sleep), 1
+        # Sleep(0) only gives up the time slice. Any more lasts until the clock's next tick, up to 15.6 ms away.
+        functions, nap_time = (system.SwitchToThread, system.Sleep), 0
     else:
         system = ctypes.CDLL(None)
         functions, nap_time = (system.sched_yield, system.usleep), 50
