@@ -144,6 +144,16 @@ def test_a_mistake_is_one_line_that_names_it(cli, arguments, stdin, cause):
     assert cause in run.err
 
 
+def test_a_size_may_have_a_unit(cli):
+    sizes = [cli("info", "--cache-bytes", size, "--json", *TOY).json["cache_bytes"] for size in ("1.5MB", 1_500_000)]
+    assert 1_400_000 < sizes[0] == sizes[1] <= 1_500_000
+    assert "is 1.0 kB" in cli("trace", "a " * 30, "--tap", "*", "--memory-limit", "1kB", *TOY).err
+    for flag in ("--cache-bytes", "--memory-limit"):
+        run = cli("trace", "a", flag, "lots", *TOY)
+        assert run.status == 2
+        assert "500MB" in run.err
+
+
 def test_help_lists_every_command_and_a_slip_gets_a_hint(cli):
     overview = cli().out
     for name in COMMANDS:

@@ -24,7 +24,14 @@ def started(*arguments, **options):
             process.kill()
 
 
-@posix
+def test_a_pipe_gets_utf_8_whatever_the_locale():
+    legacy = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    with started("score", "-", "-m", SMOL, env=legacy) as process:
+        assert "café".encode() in process.communicate("Un café".encode())[0]
+    with started("generate", "-", "-m", "toy", "--backend", "reference", env=legacy) as process:
+        assert "我".encode() in process.communicate("我".encode())[1]
+
+
 @pytest.mark.parametrize("command", ["generate", "predict"])
 def test_a_closed_pipe_is_a_quiet_exit(command):
     with started(command, "-", "-m", "toy", "--backend", "reference") as process:

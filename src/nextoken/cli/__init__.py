@@ -4,6 +4,7 @@ To add a command, add a line to `COMMANDS` and write `cli/<name>.py` with a func
 only when that command is used. `cli/options.py` has the options that commands share.
 """
 
+import errno
 import io
 import os
 import sys
@@ -46,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # not every terminal can show every token
+            # Pipes and files get UTF-8 whatever the locale. A terminal has its own encoding, which may lack a token.
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         _application(arguments[0] if arguments else "")(arguments or ["--help"], prog_name="nextoken")
     except NextokenError as error:
@@ -54,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MemoryError:
         _fail("Out of memory. Try a smaller model, --precision q8 or a lower --context.")
     except OSError as error:
-        _fail(str(error))
+        closed_pipe = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+        _fail(None if closed_pipe else str(error))
     except KeyboardInterrupt:  # while importing; once a command runs, typer sees to this and to a closed pipe
         sys.exit(130)
     sys.exit(0)
@@ -89,13 +92,14 @@ def _nextoken(
         bool, typer.Option("--version", callback=_print_version, metavar=NO_VALUE, help="Show the version.")
     ] = False,
 ) -> None:
-    """Run a small language model, and see what it does. Try: nextoken chat "Explain RAG" """
+    """Run a small language model, and see what it does. Try: nextoken chat "Why is the sky blue?" """
 
 
-def _fail(message: str) -> NoReturn:
-    note(f"Error: {message}", style="red")
+def _fail(message: str | None) -> NoReturn:
+    if message is not None:
+        note(f"Error: {message}", style="red")
     try:
         sys.stdout.flush()
-    except OSError:  # a full disk: without this, Python reports it again on the way out
+    except OSError:  # a full disk or a closed pipe: without this, Python reports it again on the way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(1)

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from nextoken.backends import memory
 from nextoken.cli.options import Json, ModelOptions
-from nextoken.cli.terminal import bar, harmless, print_json, show, size_text, table, write
+from nextoken.cli.terminal import bar, harmless, print_json, show, table, write
 from nextoken.speed import Rate, measure_speed
 
 
@@ -38,7 +39,8 @@ def bench(
         write(
             f"\nPrefill takes {info['token_operations'] / 1e9:.3g} Gop a token; "
             f"the processor does {speed.arithmetic / 1e9:,.0f} Gop/s.\n"
-            f"Decode reads {size_text(info['step_bytes'])} a token; memory delivers {size_text(speed.bandwidth)}/s.\n"
+            f"Decode reads {memory.show(info['step_bytes'])} a token; "
+            f"memory delivers {memory.show(speed.bandwidth)}/s.\n"
         )
 
 

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from nextoken import diskcache
+from nextoken.backends import memory
 from nextoken.cli.options import Json
-from nextoken.cli.terminal import harmless, print_json, show, size_text, table, write
+from nextoken.cli.terminal import harmless, print_json, show, table, write
 
 
 def cache(
@@ -26,7 +27,7 @@ def cache(
         return
     if entries:
         _show(entries)
-    write(f"{f'Freed {size_text(freed)}. ' if clear else ''}{folder} holds {size_text(size)}.\n")
+    write(f"{f'Freed {memory.show(freed)}. ' if clear else ''}{folder} holds {memory.show(size)}.\n")
 
 
 def _show(entries: list[diskcache.Entry]) -> None:
@@ -37,5 +38,5 @@ def _show(entries: list[diskcache.Entry]) -> None:
     rows = table("kind", "name", "entries", "size", "last used", left=("kind", "name", "last used"))
     for (kind, name), group in named.items():
         used = f"{datetime.fromtimestamp(group[0].used):%Y-%m-%d %H:%M}"
-        rows.add_row(kind, harmless(name), str(len(group)), size_text(sum(entry.size for entry in group)), used)
+        rows.add_row(kind, harmless(name), str(len(group)), memory.show(sum(entry.size for entry in group)), used)
     show(rows)

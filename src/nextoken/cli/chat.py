@@ -36,7 +36,8 @@ def chat(
     model.request([0], **options)  # and likewise for a bad option
     typed = sys.stdin is not None and sys.stdin.isatty()
     if typed:
-        note(f"{model.name}. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+        end = "Ctrl-Z, Enter" if sys.platform == "win32" else "Ctrl-D"
+        note(f"{model.name}. /clear starts afresh, Ctrl-C stops a reply, and /exit or {end} leaves.")
     _converse(_typed_lines() if typed else read_lines(), answer, forgiving=typed)
 
 

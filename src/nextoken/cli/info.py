@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from nextoken.backends import memory
 from nextoken.cli.options import Json, ModelOptions
-from nextoken.cli.terminal import harmless, print_json, show, size_text, table
+from nextoken.cli.terminal import harmless, print_json, show, table
 
 _LABELS = {
     "kv_heads": "key/value heads",
@@ -34,7 +35,7 @@ def _readable(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
-        return size_text(value) if "bytes" in name else f"{value:,}"
+        return memory.show(value) if "bytes" in name else f"{value:,}"
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return str(value)

@@ -28,6 +28,20 @@ def option(panel: str, help: str, *names: str, metavar: str | None = None) -> An
     return typer.Option(*names, help=help, rich_help_panel=panel, metavar=metavar, show_default=False)
 
 
+def size_option(panel: str | None, help: str) -> Any:
+    """A number of bytes, which may have a unit."""
+    return typer.Option(help=help, rich_help_panel=panel, metavar="SIZE", parser=_size, show_default=False)
+
+
+def _size(text: str) -> int:
+    from nextoken.backends.memory import byte_count  # not needed for --help
+
+    try:
+        return byte_count("It", text)
+    except OptionError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     """Which model to load, and how to run it."""
@@ -36,7 +50,7 @@ class ModelOptions:
         str,
         option(
             "Model",
-            f"A hub id, a folder, a .gguf file or toy. Default: {DEFAULT_MODEL}.",
+            f"A hub id, a folder, a .gguf file or toy (random weights). Default: {DEFAULT_MODEL}.",
             "-m",
             "--model",
             metavar="NAME",
@@ -46,7 +60,7 @@ class ModelOptions:
     backend: Annotated[str, option("Model", "auto (the default), cpu, cuda or reference.", metavar="NAME")] = "auto"
     threads: Annotated[int | None, option("Model", "CPU threads. Default: one for each usable core.")] = None
     context: Annotated[int | None, option("Model", "Lower the limit on prompt plus reply, in tokens.")] = None
-    cache_bytes: Annotated[int | None, option("Model", "Cap the KV and prefix cache.")] = None
+    cache_bytes: Annotated[int | None, size_option("Model", "Cap the KV and prefix cache, as in 1GB.")] = None
     no_speculate: Annotated[bool, option("Model", "Never draft tokens ahead.", "--no-speculate")] = False
     chat_template: Annotated[
         Path | None, option("Model", "A Jinja file to use as the chat template.", metavar="FILE")

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -67,10 +67,10 @@ def table(*headings: str, left: tuple[str, ...] = ("token", "")) -> "Table":
     return Table(*columns, box=None, pad_edge=False, show_header=any(headings))
 
 
-def bar(share: float, width: int = 24) -> str:
-    """A bar for a share from 0 to 1."""
+def bar(share: float, width: int = 24, stream: TextIO | None = None) -> str:
+    """A bar for a share from 0 to 1, in characters that `stream` (stdout) can show."""
     whole, eighths = divmod(round(min(1, max(0, share)) * width * 8), 8)
-    if "utf" not in (sys.stdout.encoding or "").lower():
+    if "utf" not in ((stream or sys.stdout).encoding or "").lower():
         return "#" * whole
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
@@ -81,14 +81,6 @@ def show(renderable: "RenderableType") -> None:
 
     width = None if sys.stdout.isatty() else 200
     Console(markup=False, emoji=False, highlight=False, width=width).print(renderable)
-
-
-def size_text(count: float) -> str:
-    """A number of bytes, for people."""
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 @contextmanager
@@ -109,7 +101,8 @@ def progress() -> Iterator["Callable[[str, int, int], None]"]:
     def report(label: str, done: int, total: int) -> None:
         nonlocal last
         if live:
-            redraw(f"{harmless(label)[:48]} {f'{done / total:4.0%} {bar(done / total, 20)}' if total else '...'}")
+            amount = f"{done / total:4.0%} {bar(done / total, 20, sys.stderr)}" if total else "..."
+            redraw(f"{harmless(label)[:48]} {amount}")
         elif label != last and time.monotonic() - started >= QUIET_SECONDS:
             note(f"{label} ...")
             last = label

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
+from nextoken.backends import memory
 from nextoken.cli import walk
 from nextoken.cli.decisions import show_decisions
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions
+from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions, size_option
 from nextoken.cli.patching import PatchOptions
-from nextoken.cli.terminal import note, print_json, quoted, show, size_text, table, write
+from nextoken.cli.terminal import note, print_json, quoted, show, table, write
 from nextoken.edits import matching
 from nextoken.errors import OptionError
 from nextoken.probes import Trace, load_trace
@@ -32,12 +33,12 @@ def trace(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the explorer's page with this run, to open offline.")
     ] = None,
-    memory_limit: Annotated[int | None, typer.Option(min=1, help="The most bytes to keep. Default: 1 GB.")] = None,
+    memory_limit: Annotated[int | None, size_option(None, "The most memory to keep values in. Default: 1GB.")] = None,
     json: Json = False,
 ) -> None:
     """Walk from the text to the chosen token, with the shapes and numbers of each stage.
 
-    With -m toy, every number is printed.
+    With -m toy, whose weights are random, every number is printed.
     """
     options: dict[str, Any] = sampling.keywords() | {"patches": patching.patches(), "max_tokens": max_tokens}
     if html and (load or save or tap or json or patching.steer):
@@ -56,12 +57,12 @@ def trace(
         from nextoken.explorer.export import TOKENS, save_page
 
         save_page(model, ids, html, max_tokens or TOKENS, patching.heads(), **sampling.keywords())
-        note(f"Saved the page, {size_text(html.stat().st_size)}, to {html}.")
+        note(f"Saved the page, {memory.show(html.stat().st_size)}, to {html}.")
     elif tap or save:
         run = model.trace(ids, tap or None, logits="all" if save else "last", **options)
         if save:
             run.save(save)
-            note(f"Saved {len(run)} values and the logits, {size_text(run.nbytes)}, to {save}.")
+            note(f"Saved {len(run)} values and the logits, {memory.show(run.nbytes)}, to {save}.")
         _report(run, () if save else tuple(run), json)
     elif json:
         run = model.trace(ids, None, start=-1, **options)
