@@ -159,13 +159,14 @@ class Var:
         value = integer(value)
         with _now.builder.goto_entry_block():
             self._slot = _now.builder.alloca(value.type)
+        self._slot.type = PTR  # llvmlite 0.45, the last for Intel Macs, writes a pointer to a pointer wrongly
         self.set(value)
 
     def set(self, value: Operand) -> None:
         _now.builder.store(integer(value).raw, self._slot)
 
     def get(self) -> Value:
-        return Value(_now.builder.load(self._slot))
+        return Value(_now.builder.load(self._slot, typ=self._slot.allocated_type))
 
 
 @contextmanager
