@@ -42,6 +42,13 @@ def test_a_closed_pipe_is_a_quiet_exit(command):
         assert process.wait() == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_names_standard_output():
+    with open("/dev/full", "wb") as full, started("generate", "a", "-m", "toy", stdout=full) as process:
+        assert process.communicate()[1] == b"Error: Standard output cannot be written: No space left on device.\n"
+        assert process.returncode == 1
+
+
 @posix
 def test_ctrl_c_in_a_prefill_is_a_quiet_exit():
     with started("chat", "-m", SMOL, "--max-tokens", "1", "--threads", "1") as process:

@@ -56,8 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MemoryError:
         _fail("Out of memory. Try a smaller model, --precision q8 or a lower --context.")
     except OSError as error:
-        closed_pipe = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
-        _fail(None if closed_pipe else str(error))
+        _fail(_explain(error))
     except KeyboardInterrupt:  # while importing; once a command runs, typer sees to this and to a closed pipe
         sys.exit(130)
     sys.exit(0)
@@ -93,6 +92,16 @@ def _nextoken(
     ] = False,
 ) -> None:
     """Run a small language model, and see what it does. Try: nextoken chat "Why is the sky blue?" """
+
+
+def _explain(error: OSError) -> str | None:
+    """Whatever writes a file names it in its own error, so a failed write that gets here was to standard output."""
+    if error.filename is None:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return f"Standard output cannot be written: {error.strerror}."
+        if error.errno == errno.EINVAL and sys.platform == "win32":  # how Windows reports a closed pipe
+            return None
+    return str(error)
 
 
 def _fail(message: str | None) -> NoReturn:
