@@ -91,7 +91,10 @@ def _nextoken(
         bool, typer.Option("--version", callback=_print_version, metavar=NO_VALUE, help="Show the version.")
     ] = False,
 ) -> None:
-    """Run a small language model, and see what it does. Try: nextoken chat "Why is the sky blue?" """
+    """Run a small language model, and see what it does.
+
+    Try: nextoken chat "What is a language model? Answer in one sentence."
+    """
 
 
 def _explain(error: OSError) -> str | None:
