@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Prompt = str | Iterable[int]
 
 MAX_TOKENS = 2048
+MAX_SALT = 1024
 
 
 def whole_number(name: str, value: object, least: int) -> int:
@@ -36,6 +37,12 @@ def switch(name: str, value: object, default: bool) -> bool:
     if value is not None and not isinstance(value, bool | np.bool_):
         raise OptionError(f"{name} must be True or False, not {value!r:.60}.", name)
     return default if value is None else bool(value)
+
+
+def _salt(value: object) -> str | None:
+    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_SALT):
+        return value
+    raise OptionError(f"cache_salt must be text of 1 to {MAX_SALT:,} characters, or be left out.", "cache_salt")
 
 
 def token_ids(ids: object, vocabulary: int, expected: str = "a list of token ids") -> list[int]:
@@ -143,6 +150,7 @@ class RequestMaker:
         max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
         cache: bool = True,
+        cache_salt: str | None = None,
         ignore_end: bool = False,
         patches: Mapping[str, PatchFunction] | None = None,
         json_schema: Any = None,
@@ -160,6 +168,7 @@ class RequestMaker:
             max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             stop=check_stops(stop),
             cache=switch("cache", cache, True),
+            cache_salt=_salt(cache_salt),
             ignore_end=ignore_end,
             patches=self.patches(patches),
             prompt=self.prompt(prompt),

@@ -96,7 +96,9 @@ def test_fields_that_change_nothing_are_accepted(server):
         (TEXT, {"prompt": [999]}, "999"),
         (TEXT, {"prompt": {"a": 1}}, "token ids"),
         (TEXT, {"prompt": [[1], 2]}, "token ids"),
-        (TEXT, {"prompt": ["a" * CONTEXT] * 30, "echo": True, "logprobs": 20}, "limit"),
+        (TEXT, {"prompt": ["a" * CONTEXT] * 60, "echo": True, "logprobs": 20}, "limit"),
+        (TEXT, {"prompt": "a", "n": 128, "max_tokens": 2000, "logprobs": 20}, "limit is 95,238"),
+        (TEXT, {"prompt": "a", "cache_salt": ""}, "cache_salt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,7 +26,8 @@ class HybridPool(PagePool):
         self._window, self._span = backend.window, min(window_span(backend.window), windows.count)
         self.windows = Shelf(windows.count, idle_bytes // (windows.size or 1), backend.copy_window_page)
         self.states = Shelf(states.count, max(idle_bytes // (states.size or 1), _LEAST_KEPT_STATES), backend.copy_state)
-        self.shelves += [self.windows, self.states]
+        self.pages.others = self.windows, self.states
+        self.shelves += self.pages.others
 
     def capacity(self, whole: bool) -> int:
         if self._window and (whole or self.windows.size <= pages_for(self._window - 1)):
@@ -36,8 +37,8 @@ class HybridPool(PagePool):
     def open(self, table: PageTable, reusable: Sequence[int], positions: int, spare: int = 0) -> int | None:
         if self.states.size and not self.states.available:
             return None
-        seen = self._longest(reusable)
-        match = next(filter(self._resumable, self._shorter(seen)), Match([], 0))
+        seen = self.longest(reusable, table.salt)
+        match = next(filter(self._resumable, self._shorter(seen, table.guarded)), Match([], 0))
         if not self._fits(match, positions, spare):
             return None
         if self._window:
@@ -85,14 +86,16 @@ class HybridPool(PagePool):
         """The index of the earliest page in the window of the token at `position`."""
         return max(position + 1 - self._window, 0) // PAGE
 
-    def _shorter(self, seen: Match) -> Iterator[Match]:
+    def _shorter(self, seen: Match, guarded: bool) -> Iterator[Match]:
         """The match, and the places before its end where something may have been kept, longest first."""
         if not seen.path:
             return
-        yield seen
         *before, last = seen.path
         assert last.parent
-        for count in reversed(range(1, seen.length - len(before) * PAGE + 1)):
+        matched = seen.length - len(before) * PAGE
+        for node in last.alike(matched):  # any of them, so that what follows the match has no say
+            yield Match([*before, node], seen.length)
+        for count in () if guarded else reversed(range(1, matched)):  # such an end could be another client's guess
             if ending := last.parent.find(last.tokens[:count]):
                 yield Match([*before, ending], len(before) * PAGE + count)
         for pages in reversed(range(1, len(before) + 1)):
@@ -150,9 +153,3 @@ class HybridPool(PagePool):
             else:
                 self.windows.free.append(table.window_pages[index])
             table.window_pages[index] = GONE
-
-    def _forget(self, node: Prefix) -> None:
-        super()._forget(node)
-        for shelf in (self.windows, self.states):
-            if node in shelf.filed:
-                shelf.free.append(shelf.withdraw(node))

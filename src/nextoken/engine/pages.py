@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from nextoken.backends.base import PAGE, Backend, Segment, pages_for
 from nextoken.backends.budget import UNLIMITED
-from nextoken.engine.prefixes import Prefix, Shelf
+from nextoken.engine.prefixes import PageShelf, Prefix, Shelf
 from nextoken.patches import PatchFunction
 
 
@@ -16,6 +17,9 @@ class PageTable:
 
     public: bool = False  # other sequences may reuse what it computes
     whole: bool = False  # it takes all the memory that it may need at the start, and lets none go before the end
+    salt: str | None = None  # it shares only with tables that have the same
+    guarded: bool = False  # see `privacy.py`
+    ends: Sequence[int] = ()  # where its prompt and its reply end, as far as is known
     pages: list[int] = field(default_factory=list)
     shared: list[Prefix] = field(default_factory=list)
     # For models with sliding windows or recurrent layers: see `hybrid.py`.
@@ -44,9 +48,9 @@ class PagePool:
     def __init__(self, backend: Backend, keep: int) -> None:
         """Once more than `keep` pages hold prefixes that nobody is using, they are reused before new memory is."""
         # A table holds the whole path to its last page and drops it from the end, so children fall idle first.
-        self.pages = Shelf(backend.pages, keep, backend.copy_page, self._forget)
-        self.shelves = [self.pages]
-        self._root = Prefix((), None)
+        self.pages = PageShelf(backend.pages, keep, backend.copy_page)
+        self.shelves: list[Shelf] = [self.pages]
+        self._roots = WeakValueDictionary[str | None, Prefix]()  # a tree for each salt, for as long as it has pages
 
     @property
     def size(self) -> int:
@@ -54,8 +58,8 @@ class PagePool:
 
     @property
     def held(self) -> int:
-        """Pieces of memory that running sequences hold."""
-        return sum(shelf.held for shelf in self.shelves if shelf.size != UNLIMITED)
+        """Pieces of memory that running sequences hold. A shared one counts for each, so sharing does not show."""
+        return sum(shelf.holds for shelf in self.shelves if shelf.size != UNLIMITED)
 
     def capacity(self, whole: bool) -> int:
         """The positions that one sequence can reach, alone."""
@@ -66,7 +70,7 @@ class PagePool:
 
         If that would not leave `spare` pages, it changes nothing and returns None.
         """
-        match = self._longest(reusable)
+        match = self.longest(reusable, table.salt)
         if not self._fits(match, positions, spare):
             return None
         self._resume(table, match, positions)
@@ -89,15 +93,17 @@ class PagePool:
         """After a step: offer the pages that it filled to other sequences."""
         while table.public and len(table.shared) < computed // PAGE:
             self._publish(table, tokens, computed)
+            self._note_ends(table, tokens, computed)
 
     def close(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
         """Empty the table. What it holds of the first `computed` tokens stays to be reused."""
         while table.public and len(table.shared) < pages_for(computed):
             self._publish(table, tokens, computed)
+        self._note_ends(table, tokens, computed)
         self._release(table, computed)
 
-    def _longest(self, tokens: Sequence[int]) -> Match:
-        path, node, length = [], self._root, 0
+    def longest(self, tokens: Sequence[int], salt: str | None) -> Match:
+        path, node, length = [], self._root(salt), 0
         while length % PAGE == 0:
             node, count = node.closest(tuple(tokens[length : length + PAGE]))
             if not count:
@@ -105,6 +111,9 @@ class PagePool:
             path.append(node)
             length += count
         return Match(path, length)
+
+    def _root(self, salt: str | None) -> Prefix:
+        return self._roots.setdefault(salt, Prefix((), None))
 
     def _fits(self, match: Match, positions: int, spare: int) -> bool:
         in_use = sum(node not in self.pages.idle for node in match.path[: match.length // PAGE])
@@ -119,16 +128,19 @@ class PagePool:
 
     def _publish(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
         index = len(table.shared)
-        parent = table.shared[-1] if table.shared else self._root
+        parent = table.shared[-1] if table.shared else self._root(table.salt)
         content = tuple(tokens[index * PAGE : min((index + 1) * PAGE, computed)])
         table.shared.append(parent.find(content) or parent.add(content))
         table.pages[index] = self.pages.file(table.shared[-1], table.pages[index])
+
+    def _note_ends(self, table: PageTable, tokens: Sequence[int], computed: int) -> None:
+        for end in table.ends:
+            page, last = divmod(min(end, computed) - 1, PAGE)
+            if end <= computed + 1 and 0 <= page < len(table.shared):
+                table.shared[page].ends.add((last + 1, tuple(tokens[page * PAGE : end])))
 
     def _release(self, table: PageTable, computed: int) -> None:
         self.pages.free.extend(reversed(table.pages[len(table.shared) :]))
         for node in reversed(table.shared):
             self.pages.drop(node)
         table.pages, table.shared = [], []
-
-    def _forget(self, node: Prefix) -> None:
-        node.remove()

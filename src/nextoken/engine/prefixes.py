@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 Tokens = tuple[int, ...]
@@ -15,12 +15,26 @@ class Prefix:
     tokens: Tokens
     parent: "Prefix | None"
     children: list["Prefix"] = field(default_factory=list)  # sorted by tokens
+    # Prompts and replies that ended here: how many of their tokens the page holds, and all of them from its start on.
+    ends: set[tuple[int, Tokens]] = field(default_factory=set)
 
     def closest(self, tokens: Tokens) -> tuple["Prefix", int]:
         """The child that starts most like `tokens`, and how many they share. In sorted order it is a neighbour."""
         at = self._place(tokens)
         neighbours = ((child, _shared(child.tokens, tokens)) for child in self.children[max(at - 1, 0) : at + 1])
         return max(neighbours, key=lambda pair: pair[1], default=(self, 0))
+
+    def alike(self, count: int) -> Iterator["Prefix"]:
+        """It and its siblings that start with the same `count` tokens. One that holds no more comes first."""
+        assert self.parent
+        start, siblings = self.tokens[:count], self.parent.children
+        for at in range(self.parent._place(start), len(siblings)):
+            if siblings[at].tokens[:count] != start:
+                return
+            yield siblings[at]
+
+    def saw_end(self, count: int, tokens: Tokens) -> bool:
+        return any((count, tokens) in sibling.ends for sibling in self.alike(count))
 
     def find(self, tokens: Tokens) -> "Prefix | None":
         at = self._place(tokens)
@@ -46,11 +60,9 @@ class Shelf:
     A filed piece is read-only. When nobody holds it, it is idle: still there to be reused, but first to be taken back.
     """
 
-    def __init__(
-        self, size: int, keep: int, copy: Callable[[int, int], None], forget: Callable[[Prefix], None] | None = None
-    ) -> None:
-        """Once more than `keep` pieces are idle, they are taken before new memory is. `forget` hears of it."""
-        self.size, self._keep, self.copy, self._forget = size, keep, copy, forget
+    def __init__(self, size: int, keep: int, copy: Callable[[int, int], None]) -> None:
+        """Once more than `keep` pieces are idle, they are taken before new memory is."""
+        self.size, self._keep, self.copy = size, keep, copy
         self.touched = 0  # pieces that have ever been used, and so take memory
         self.free: list[int] = []
         self.filed: dict[Prefix, int] = {}
@@ -64,6 +76,11 @@ class Shelf:
     @property
     def held(self) -> int:
         return self.size - self.available
+
+    @property
+    def holds(self) -> int:
+        """The held pieces, each counted once for every sequence that holds it."""
+        return self.held + sum(count - 1 for count in list(self._holders.values()))
 
     def take(self) -> int:
         if self.free:
@@ -101,9 +118,20 @@ class Shelf:
 
     def withdraw(self, node: Prefix) -> int:
         del self.idle[node]
-        if self._forget:
-            self._forget(node)
         return self.filed.pop(node)
+
+
+class PageShelf(Shelf):
+    """A prefix lasts as long as its page. With it goes what the `others` have filed under it."""
+
+    others: tuple[Shelf, ...] = ()
+
+    def withdraw(self, node: Prefix) -> int:
+        node.remove()
+        for shelf in self.others:
+            if node in shelf.filed:
+                shelf.free.append(shelf.withdraw(node))
+        return super().withdraw(node)
 
 
 def _shared(a: Tokens, b: Tokens) -> int:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, Literal
 
 from nextoken.arrays import Floats
@@ -18,6 +19,19 @@ from nextoken.text import TextStream, Tokenizer
 
 StoppedBy = Literal["end token", "stop string", "constraint", "max_tokens", "context"]
 
+_turns = count()
+
+
+class Caller:
+    """Whoever asked for some replies at once. Together they get one share of the engine."""
+
+    def __init__(self) -> None:
+        self.take_turn()
+
+    def take_turn(self) -> None:
+        """Go behind the others that are waiting."""
+        self.turn = next(_turns)
+
 
 @dataclass
 class Request:
@@ -32,6 +46,9 @@ class Request:
     constraint: Constraint | None = None
     ignore_end: bool = False  # an end token is a token like any other
     cache: bool = True  # False: every step recomputes all positions
+    cache_salt: str | None = None  # only requests with the same one share prefixes
+    guarded: bool = False  # its sender must not learn what others have sent: see `privacy.py`
+    caller: Caller | None = None  # None: it is the only request of its caller
     taps: tuple[str, ...] = ()
     taps_from: int = 0  # earlier positions run untapped, or come from the prefix cache; not with a Python patch
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
@@ -77,13 +94,15 @@ class Reply:
 
 class Sequence:
     def __init__(self, request: Request, edits: Edits, tokenizer: Tokenizer, context: int) -> None:
-        self.request, self._edits = request, edits
+        self.request, self._edits, self.tokenizer = request, edits, tokenizer
+        self.caller = request.caller or Caller()
         self.taps_from = 0 if edits.called else request.taps_from  # a Python patch sees its prompt whole
         self.tokens = list(request.prompt)
         self.limit = request.reach(context)
         self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
         self.table, self.lookup = PageTable(), Lookup()
         self.computed = 0  # positions whose keys and values are in the cache
+        self.reached = 0  # the most that had been computed when it was sent back to wait
         self.logits_from = len(self.tokens) - 1  # the first position whose logits are still wanted
         if request.on_logits:
             self.logits_from = min(request.logits_from, self.logits_from)
@@ -114,6 +133,15 @@ class Sequence:
     def skippable(self) -> int:
         """How many positions may come from the prefix cache, since nothing is wanted of them."""
         return min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """The lengths that a later prompt may hold whole. A template may trim the white space after a reply."""
+        prompt = len(self.request.prompt)
+        if self.reply is None:
+            return (prompt,)
+        said = next((at + 1 for at in reversed(range(len(self.reply.ids))) if self._shown[at].strip()), 0)
+        return prompt, prompt + said, len(self.tokens)
 
     @property
     def greedy(self) -> Greedy | None:
@@ -155,7 +183,7 @@ class Sequence:
         """Complete the reply."""
         if rest := self._text.finish():
             self._show(rest, None)
-        prompt = len(self.request.prompt)
+        prompt, self.lookup = len(self.request.prompt), Lookup()  # its index is many times the size of the reply
         self.reply = Reply(
             text="".join(self._shown),
             ids=self.tokens[prompt:],

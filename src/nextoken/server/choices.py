@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nextoken.arrays import Floats
-from nextoken.engine import Engine, Reply, Request, Sequence
+from nextoken.engine import Reply, Request, Sequence
 from nextoken.sampling import Sampler
 from nextoken.server.logprobs import Score, TextForm, chat_form, score
 from nextoken.structured.calls import CallPart, CallReader
@@ -35,22 +35,19 @@ class Choice(ABC):
         if top is not None:
             self.request.on_choice = keep
 
-    def submit(self, engine: Engine) -> None:
-        self.sequence = engine.submit(self.request)
-
-    def deltas(self) -> Iterator[Json]:
-        """What is new since the last call: one for each token that shows."""
+    def deltas(self, most: int | None = None) -> Iterator[Json]:
+        """What is new since the last call: one for each token that shows, out of the next `most`."""
         reply, pieces = self.sequence.reply, self.sequence.pieces  # the reply first: it comes after the last piece
         if self.closed or not (pieces or reply):
             return
         if not self._opened:
             self._opened = True
             yield from self._opening()
-        while pieces:
+        for _ in range(min(len(pieces), most or len(pieces))):
             piece = pieces.popleft()
             scored = self._top is not None and piece.token is not None
             yield from self._delta(piece.text, [self._scores.popleft()] if scored else [])
-        if reply:
+        if reply and not pieces:
             self.closed = True
             yield from self._closing(reply)
 
@@ -128,7 +125,7 @@ class TextChoice(Choice):
         self._echo = text if echo else None
         self._form = TextForm(tokenizer, len(text))
         prompt = request.prompt
-        scores = self._prompt_scores = [Score(prompt[0], None, [])]
+        scores = self._prompt_scores = [Score(prompt[0], None)]
 
         def keep(start: int, rows: Floats) -> None:
             following = zip(rows, prompt[start + 1 : start + 1 + len(rows)], strict=False)

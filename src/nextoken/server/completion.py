@@ -3,19 +3,23 @@
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 from uuid import uuid4
 
-from nextoken.engine import Engine
+from nextoken.engine import Caller, Engine, Request
 from nextoken.errors import NextokenError, OptionError, PromptError
 from nextoken.model import Model
 from nextoken.server.choices import ChatChoice, Choice, Json, TextChoice
 from nextoken.server.fields import ChatFields, Fields, TextFields
 from nextoken.server.guard import error_body
+from nextoken.server.logprobs import encode
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-MAX_ECHOED_SCORES = 1_000_000  # prompt log-probabilities in one response, alternatives included
+MAX_REPLY_TOKENS = 1 << 22  # in all the choices of one response
+MAX_SCORES = 2_000_000  # log-probabilities in one response, alternatives and an echoed prompt's included
+BURST = 512  # tokens that one call of `chunks` takes from a stream's backlog
 CHARACTERS_PER_TOKEN = 32  # a text longer than this for each token of context is refused without being encoded
 
 
@@ -60,10 +64,12 @@ class Completion:
         }
         self._submitted: list[Choice] = []
 
-    def submit(self, engine: Engine) -> None:
+    def submit(self, engine: Engine, guarded: bool = False) -> None:
+        """`guarded` is for a client, which must not learn from the cache what other clients have sent."""
+        caller = Caller() if len(self.choices) > 1 else None
         try:
             for choice in self.choices:
-                choice.submit(engine)
+                choice.sequence = engine.submit(replace(choice.request, caller=caller, guarded=guarded))
                 self._submitted.append(choice)
         except BaseException:
             self.cancel(engine)
@@ -86,14 +92,22 @@ class Completion:
     def error(self) -> BaseException | None:
         return next((choice.sequence.error for choice in self.choices if choice.sequence.error), None)
 
+    def body(self) -> Iterator[bytes]:
+        """The response's JSON, in parts, so that only one choice is spelled out at a time."""
+        yield encode(self.head)[:-1].encode() + b',"choices":['
+        for choice in self.choices:
+            yield b"," * bool(choice.index) + encode(choice.whole()).encode()
+        yield f'],"usage":{encode(self.usage())}}}'.encode()
+
     def response(self) -> Json:
-        return self.head | {"choices": [choice.whole() for choice in self.choices], "usage": self.usage()}
+        response: Json = json.loads(b"".join(self.body()))
+        return response
 
     def chunks(self) -> Iterator[Json]:
-        """What is new since the last call."""
+        """What is new since the last call, for `encode`. If that is much, the rest stays and `begun` is still true."""
         usage = {"usage": None} if self._with_usage else {}
         for choice in self.choices:
-            for delta in choice.deltas():
+            for delta in choice.deltas(BURST // len(self.choices)):
                 yield {**self.head, "choices": [delta], **usage}
         if self._with_usage and self.closed:
             yield self.head | {"choices": [], "usage": self.usage()}
@@ -121,6 +135,8 @@ def _chat(model: Model, fields: ChatFields, options: Json) -> list[Choice]:
     limits = {fields.max_tokens, fields.max_completion_tokens} - {None}
     if len(limits) > 1:
         raise OptionError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+    top = fields.top_logprobs if fields.logprobs else None
+    asked = limits.pop() if limits else None
     _check_length(model, [fields.messages, fields.chat_template_kwargs])
     chat = model.request.chat(
         fields.messages,
@@ -128,10 +144,10 @@ def _chat(model: Model, fields: ChatFields, options: Json) -> list[Choice]:
         tools=fields.tools,
         tool_choice=fields.tool_choice,
         parallel_tool_calls=fields.parallel_tool_calls,
-        max_tokens=limits.pop() if limits else model.context,
+        max_tokens=_longest_reply(fields.n, top) if asked is None else asked,
         **options,
     )
-    top = fields.top_logprobs if fields.logprobs else None
+    _check_size(model, [chat.request], fields.n, top, echo=False)
     choices = [ChatChoice(number, chat.request, number, top, model.tokenizer) for number in range(fields.n)]
     for choice in choices:
         choice.calls = chat.reader(choice.index)
@@ -146,17 +162,30 @@ def _text(model: Model, fields: TextFields, options: Json) -> list[Choice]:
             model.request(prompt, max_tokens=16 if fields.max_tokens is None else fields.max_tokens, **options)
         )
         options["seed"] = requests[0].sampling.seed  # one response reports one seed
-    if fields.echo and fields.logprobs is not None:
-        count = sum(len(request.prompt) for request in requests) * fields.n * (fields.logprobs + 1)
-        if count > MAX_ECHOED_SCORES:
-            message = f"echo would return {count:,} log-probabilities. The limit is {MAX_ECHOED_SCORES:,}; split it up."
-            raise OptionError(message, "echo")
+    _check_size(model, requests, fields.n, fields.logprobs, fields.echo)
     texts = [prompt if isinstance(prompt, str) else _spell(model, prompt) for prompt in prompts]
     pairs = product(zip(requests, texts, strict=True), range(fields.n))
     return [
         TextChoice(index, request, number, fields.logprobs, model.tokenizer, text, fields.echo)
         for index, ((request, text), number) in enumerate(pairs)
     ]
+
+
+def _longest_reply(choices: int, top: int | None) -> int:
+    return (MAX_REPLY_TOKENS if top is None else MAX_SCORES // (top + 1)) // choices
+
+
+def _check_size(model: Model, requests: list[Request], n: int, top: int | None, echo: bool) -> None:
+    """A response is held until it is sent, and a stream too if its client does not read."""
+    echoed = n * sum(len(request.prompt) for request in requests) if echo and top is not None else 0
+    tokens = echoed + n * sum(request.reach(model.context) - len(request.prompt) for request in requests)
+    if tokens > (most := _longest_reply(1, top)):
+        scored = "" if top is None else f" with {top + 1} log-probabilities each"
+        raise OptionError(
+            f"The response could hold {tokens:,} tokens{scored}, and the limit is {most:,}. "
+            "Lower max_tokens, n or the number of alternatives, or split the request up.",
+            "echo" if echoed > most else "max_tokens",
+        )
 
 
 def _spell(model: Model, ids: list[int]) -> str:

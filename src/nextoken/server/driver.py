@@ -34,7 +34,7 @@ class Driver:
 
     def start(self, completion: Completion) -> Ticket:
         ticket = Ticket(completion)
-        completion.submit(self._engine)
+        completion.submit(self._engine, guarded=True)
         self._tickets += (ticket,)
         self._work.set()
         return ticket

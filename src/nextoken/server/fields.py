@@ -71,6 +71,7 @@ class Fields(Strict):
     repetition_penalty: float = 1.0
     regex: str | None = None
     ignore_eos: bool = False
+    cache_salt: str | None = None
 
     @classmethod
     def check(cls, body: dict[str, Any]) -> Self:
@@ -91,7 +92,7 @@ class Fields(Strict):
 
     def options(self) -> dict[str, Any]:
         """As the Python API takes them."""
-        same = ("stop", "seed", "temperature", "top_p", "min_p", "logit_bias", "regex")
+        same = ("stop", "seed", "temperature", "top_p", "min_p", "logit_bias", "regex", "cache_salt")
         penalties = ("presence_penalty", "frequency_penalty", "repetition_penalty")
         others = {"top_k": max(self.top_k, 0), "ignore_end": self.ignore_eos, "json_schema": self._schema()}
         return {name: getattr(self, name) for name in (*same, *penalties)} | others
