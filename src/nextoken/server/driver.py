@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from time import perf_counter
 
@@ -11,6 +12,11 @@ from nextoken.server.completion import Completion
 # Waking the event loop and the client takes a core from the kernels. So after a stream's first token, those that
 # follow within this many seconds of each other leave in one write.
 FLUSH_INTERVAL = 0.02
+STUCK_SECONDS = 300  # several times the longest step of a large model on a slow machine
+
+
+class EngineDownError(Exception):
+    """The thread that steps the engine has died, or is stuck in a step."""
 
 
 class Ticket:
@@ -28,15 +34,23 @@ class Driver:
         self._engine = engine
         self._tickets: tuple[Ticket, ...] = ()  # only the event loop replaces it
         self._work = threading.Event()
-        self._closing = False
-        self._thread = threading.Thread(target=self._drive, name="nextoken-engine", daemon=True)
+        self._closing = self._dead = False
+        self._step_began = math.inf  # while a step is under way
+        self._thread = threading.Thread(target=self._run, name="nextoken-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return not self._dead and perf_counter() - self._step_began < STUCK_SECONDS
 
     def start(self, completion: Completion) -> Ticket:
         ticket = Ticket(completion)
         completion.submit(self._engine, guarded=True)
         self._tickets += (ticket,)
         self._work.set()
+        if not self.alive:  # after the ticket is listed, so that a dying thread cannot miss it
+            self.end(ticket)
+            raise EngineDownError
         return ticket
 
     def end(self, ticket: Ticket) -> None:
@@ -49,17 +63,29 @@ class Driver:
         self._work.set()
         self._thread.join()
 
+    def _run(self) -> None:
+        try:
+            self._drive()
+        except BaseException:  # such as a panic in native code
+            self._dead = True
+            logging.getLogger("nextoken").exception("The engine's thread has died")
+            for ticket in self._tickets:
+                for choice in ticket.completion.choices:
+                    choice.sequence.error = EngineDownError()
+                ticket.loop.call_soon_threadsafe(ticket.news.set)
+
     def _drive(self) -> None:
         while not self._closing:
             self._work.wait()
             self._work.clear()
             flushed = 0.0
             while self._engine.busy and not self._closing:
+                self._step_began = perf_counter()
                 try:
                     self._engine.step()
                 except Exception:  # the engine has ended the sequences that it was running
                     logging.getLogger("nextoken").exception("A step failed")
-                now = perf_counter()
+                now, self._step_began = perf_counter(), math.inf
                 if due := now - flushed >= FLUSH_INTERVAL:
                     flushed = now
                 self._report(now, due)
