@@ -10,7 +10,7 @@ import numpy as np
 
 from nextoken.engine import Engine, Request
 from nextoken.errors import OptionError, PromptError
-from nextoken.patches import AffinePatch, PatchFunction, Site
+from nextoken.patches import AffinePatch, PatchFunction
 from nextoken.sampling import Sampling
 from nextoken.text.messages import check_tools
 from nextoken.text.stream import check_stops
@@ -67,8 +67,7 @@ def fitted(engine: Engine, request: Request, name: str, patch: PatchFunction) ->
     """A built-in patch, checked against the run that it is for. A function stays as it is."""
     if not isinstance(patch, AffinePatch):
         return patch
-    positions = request.reach(engine.context)
-    return patch.at(Site(name, engine.editor.row_shape(name, positions), len(request.prompt), positions))
+    return patch.at(engine.editor.site(name, len(request.prompt), request.reach(engine.context)))
 
 
 @dataclass(frozen=True)
