@@ -23,7 +23,8 @@ _RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "frequency_penalty": (float, lambda x: abs(x) <= 100, "a number from -100 to 100 (0 is no penalty)"),
 }
 OPTIONS = (*_RANGES, "logit_bias", "sample")
-_OTHER_OPTIONS = ("max_tokens", "stop", "ignore_end", "cache", "patches", "json_schema", "regex")  # to suggest
+# To suggest:
+_OTHER_OPTIONS = ("max_tokens", "stop", "ignore_end", "cache", "cache_salt", "patches", "json_schema", "regex")
 
 
 @dataclass(frozen=True)

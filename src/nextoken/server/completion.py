@@ -107,7 +107,7 @@ class Completion:
         """What is new since the last call, for `encode`. If that is much, the rest stays and `begun` is still true."""
         usage = {"usage": None} if self._with_usage else {}
         for choice in self.choices:
-            for delta in choice.deltas(BURST // len(self.choices)):
+            for delta in choice.deltas():
                 yield {**self.head, "choices": [delta], **usage}
         if self._with_usage and self.closed:
             yield self.head | {"choices": [], "usage": self.usage()}
