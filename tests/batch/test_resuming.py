@@ -112,6 +112,7 @@ def test_an_output_of_the_first_release_resumes(batch, target):
     job = FORMAT_1 / "in.jsonl", shutil.copy(FORMAT_1 / "out.jsonl", target), "-m", "toy", "--max-tokens", 3
     assert "6 rows" in (err := batch(*job).err)
     assert "(3 were there already), 0 with errors" in err
+    assert "Lines 1 and 2 have the same custom_id" in err
     new = target.read_text().splitlines()
     assert (new[:2], new[3], read(target)[2]["text"]) == (old[:2], old[3], " a a")
     assert "6 were there already" in batch(*job).err

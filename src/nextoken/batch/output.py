@@ -85,6 +85,7 @@ class Output:
         self._path, self._job = path, job
         self.rows = self.kept = self.errors = 0
         self.first_errors: dict[str, str] = {}  # a message for each code
+        self.repeated: Line | None = None  # one whose row is kept, though an earlier line has its custom_id
         self._appending: IO[bytes] | None = None  # opened after the last merge
         # The lines to run again. They are kept because a pipe cannot be read twice.
         self._spool = SpooledTemporaryFile(16 * _BLOCK, dir=str(path.parent))  # noqa: SIM115
@@ -120,6 +121,7 @@ class Output:
                     break
                 if stored.whole and not stored.failed and done == stored.start:
                     self.rows = self.kept = self.kept + 1
+                    self.repeated = line if line.repeats else self.repeated
                 else:
                     self._redo(line, done, stored.end)
                 done, line = stored.end, next(lines, None)

@@ -23,7 +23,7 @@ class _Pending:
     custom_id: str | int | None = None
     sequences: list[Sequence] = field(default_factory=list)
     result: Callable[[], Json] = dict
-    error: BaseException | None = None
+    error: Exception | None = None
 
 
 def run(model: Model, job: Job, lines: Iterable[Line]) -> Generator[str, None, None]:
@@ -99,15 +99,17 @@ def _reply_fields(reply: Reply) -> Json:
 
 
 def _finish(job: Job, pending: _Pending) -> str:
-    error = pending.error or next((sequence.error for sequence in pending.sequences if sequence.error), None)
+    try:
+        for failure in filter(None, [pending.error, *(sequence.error for sequence in pending.sequences)]):
+            raise failure
+        result = pending.result() | {"error": None}
+    except Exception as error:
+        result = {"response": None, "error": _problem(pending.number, error)}
     label = {"id": f"batch_req_{pending.number}", "custom_id": pending.custom_id}
-    result = (
-        {"response": None, "error": _problem(pending.number, error)} if error else pending.result() | {"error": None}
-    )
     return row(pending.number, pending.key, {"fingerprint": job.fingerprint} | label | result)
 
 
-def _problem(number: int, error: BaseException) -> Json:
+def _problem(number: int, error: Exception) -> Json:
     if isinstance(error, NextokenError):
         code, message = describe(error)[1]["error"]["code"] or "invalid_request", str(error)
     else:

@@ -58,6 +58,8 @@ def batch(
     resumed = f" ({out.kept:,} were there already)" if out.kept else ""
     seconds = time.perf_counter() - started
     note(f"{out.rows:,} rows in {target}{resumed}, {out.errors:,} with errors; {seconds:.1f} s")
+    if line := out.repeated:
+        note(f"Lines {line.repeats} and {line.number} have the same custom_id. The rows that were there are kept.")
     for code, message in out.first_errors.items():
         if code in (rows.CAPACITY, rows.INTERNAL) or out.errors == out.rows:
             raise NextokenError(f"{message} Running the job again tries the rows that failed, and keeps the others.")
