@@ -73,7 +73,7 @@ def run_sweep(
     other: int | str | None,
     hook: str,
     over: Literal["positions", "heads"],
-    memory_limit: int | None,
+    memory_limit: int | str | None,
 ) -> Sweep:
     if over not in ("positions", "heads"):
         raise OptionError(f"over must be 'positions' or 'heads', not {over!r}.", "over")

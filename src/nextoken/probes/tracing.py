@@ -10,7 +10,6 @@ from nextoken.engine import Engine, Request
 from nextoken.errors import CapacityError, OptionError
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
-from nextoken.request import whole_number
 
 MEMORY_LIMIT = 10**9  # bytes of values and logits in one trace
 SMALL = 1 << 28  # bytes that are taken without asking the system what it has
@@ -24,11 +23,11 @@ def take_trace(
     taps: str | Iterable[str] | None,
     start: int = 0,
     logits: str = "all",
-    memory_limit: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> Trace:
     if logits not in ("all", "last"):
         raise OptionError(f"logits must be 'all' or 'last', not {logits!r}.", "logits")
-    limit = MEMORY_LIMIT if memory_limit is None else whole_number("memory_limit", memory_limit, 1)
+    limit = MEMORY_LIMIT if memory_limit is None else memory.byte_count("memory_limit", memory_limit)
     editor, prompt_tokens, positions = engine.editor, len(request.prompt), request.reach(engine.context)
     start = position_in("start", start, prompt_tokens)
     logits_start = start if logits == "all" else prompt_tokens - 1
