@@ -10,6 +10,8 @@ from functools import cached_property
 from math import prod
 from typing import ClassVar, Literal
 
+import xxhash
+
 from nextoken.architecture import Activation, Attention, Experts, Norm
 from nextoken.rotary import Rotary
 
@@ -258,3 +260,8 @@ class Plan:
     @cached_property
     def named(self) -> Mapping[str, Op]:
         return {op.name: op for op in self.ops}
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with any setting of any operation."""
+        return xxhash.xxh3_128_hexdigest(repr(self).encode())

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from support.rig import assert_same_bits
 from support.synthetic import ids, load, run_script
 
 from nextoken import diskcache
+from nextoken.backends.cpu import sources
 
 DATA = bytes(range(256)) * 5000  # more than one block
 DAMAGE = {
@@ -149,3 +152,23 @@ def test_clearing_spares_other_files(folder):
     (folder / "weights" / "mine.txt").write_text("mine")
     assert diskcache.clear() == size
     assert [file.name for file in (folder / "weights").iterdir()] == ["mine.txt"]
+
+
+def test_an_edit_of_any_module_that_packing_imports_changes_the_key(tmp_path, monkeypatch):
+    script = (
+        "import sys, nextoken.checkpoint.gguf, nextoken.backends.cpu.calibration\n"
+        "print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('nextoken')), sep='\\n')"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    names = [Path(file).relative_to(sources.PACKAGE) for file in imported]
+    assert Path("backends/cpu/kernels/matmul.py") in names
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.setattr(sources, "PACKAGE", tmp_path)
+    monkeypatch.setattr(sources, "_digest", sources._digest.__wrapped__)
+    keys = {sources.source_digest.__wrapped__()}
+    for name in names:
+        (tmp_path / name).write_text(str(name))
+        keys.add(sources.source_digest.__wrapped__())
+    assert len(keys) == len(names) + 1

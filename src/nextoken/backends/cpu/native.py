@@ -3,16 +3,13 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
-import xxhash
 
 from nextoken import diskcache
-from nextoken.backends import base
 from nextoken.backends.cpu.isa import Isa, runnable
+from nextoken.backends.cpu.sources import READERS, source_digest
 from nextoken.backends.cpu.vector import I64, PTR, trace
 from nextoken.backends.locks import fork_safe_lock
 
@@ -42,7 +39,8 @@ def address(kernel: Kernel, isa: Isa) -> int:
 
 def _load(kernel: Kernel, isa: Isa) -> int:
     label = kernel.emit.__name__
-    file = diskcache.path("code", label, kernel.emit.__module__, kernel.settings, source_digest(), _target(isa), isa)
+    key = kernel.emit.__module__, kernel.settings, source_digest(*READERS), _target(isa), isa
+    file = diskcache.path("code", label, *key)
     symbol = file.stem.replace("-", "_")
     if (code := diskcache.read(file)) is None:
         code = object_code(kernel, symbol, isa, _machine(isa))
@@ -70,13 +68,6 @@ def object_code(kernel: Kernel, symbol: str, isa: Isa, machine: Any) -> bytes:
     module.verify()
     passes.run(module, builder)
     return bytes(machine.emit_object(module))
-
-
-@cache
-def source_digest() -> str:
-    """Changes whenever this back end's source or the compiler does."""
-    files = [Path(base.__file__), *sorted(Path(__file__).parent.rglob("*.py"))]  # kernels compile in `base`'s sizes
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files)) + str(llvmlite.__version__)
 
 
 @cache

@@ -1,25 +1,19 @@
 """From a checkpoint to a filled `Store`, by way of the disk cache."""
 
-import re
-from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Literal, overload
 
-import xxhash
+import numpy as np
 
 from nextoken import diskcache
 from nextoken.backends.base import Progress
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.isa import Isa
-from nextoken.backends.cpu.layouts import Dense, Format
+from nextoken.backends.cpu.layouts import Dense
+from nextoken.backends.cpu.sources import source_digest
 from nextoken.backends.cpu.store import Store
 from nextoken.plan import Plan
 from nextoken.weights import Weights
-
-# The files that decide the packed bytes, and those that also do when they are calibrated.
-_PACKING = ("layouts.py", "packing.py", "quantisers.py", "store.py", "kernels/rounding.py")
-_CALIBRATION = ("calibration.py", "moments.py", "rehearsal.py")
 
 
 @overload
@@ -48,8 +42,9 @@ def prepare_store(
     """
     formats = choose_formats(plan, weights, precision)
     calibrated = precision == "q4" and not is_quantised(weights)
-    recipe = _source_digest(_PACKING), (_source_digest(_CALIBRATION), isa.name) if calibrated else None
-    store, file = Store(plan, formats, isa), _cache_file(plan, weights, formats, precision, recipe)
+    dense = all(isinstance(form, Dense) for form in formats.values())  # packing is then as quick as reading a copy
+    file = None if dense else cache_file(plan, weights, precision, formats, calibrated and isa.name)
+    store = Store(plan, formats, isa)
     if file and diskcache.read_into(file, [store.memory.data]):
         return store
     if cached_only:
@@ -65,14 +60,8 @@ def prepare_store(
     return store
 
 
-def _cache_file(plan: Plan, weights: Weights, formats: Mapping[str, Format], label: str, recipe: object) -> Path | None:
-    """Dense weights are not cached: packing them is as quick as reading a copy."""
-    if weights.stored_digest is None or all(isinstance(form, Dense) for form in formats.values()):
+def cache_file(plan: Plan, weights: Weights, label: str, *recipe: object) -> Path | None:
+    """Where to keep something that is made from a model's weights."""
+    if weights.stored_digest is None:
         return None
-    key = weights.digest, plan, list(formats.items()), recipe
-    return diskcache.path("weights", re.sub(r"\W+", "-", label), *key)
-
-
-@cache
-def _source_digest(files: tuple[str, ...]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join((Path(__file__).parent / name).read_bytes() for name in files))
+    return diskcache.path("weights", label, weights.digest, plan.digest, source_digest(), np.__version__, recipe)

@@ -20,7 +20,7 @@ from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Buffer, Call, Domain, Fixed, Schedule, Use
 from nextoken.backends.cpu.kernels import matmul, norms, screening
 from nextoken.backends.cpu.layouts import PANEL, ROTATION, Quantised, round_up
-from nextoken.backends.cpu.native import source_digest
+from nextoken.backends.cpu.preparation import cache_file
 from nextoken.backends.cpu.store import Matrix, Store
 from nextoken.backends.cpu.tasks import run_tasks
 from nextoken.weights import Grid, Tensor, Weights
@@ -57,11 +57,7 @@ class Screen:
             return None
         screen = cls(head, store, isa)
         parts = screen.store.memory.data, screen.errors.view(np.uint8).data
-        file = (
-            diskcache.path("weights", "screen", weights.digest, head, source_digest())
-            if weights.stored_digest
-            else None
-        )
+        file = cache_file(plan, weights, "screen")
         if not (file and diskcache.read_into(file, parts)):
             screen._make(store, threads)
             if file:
