@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,9 +11,10 @@ import numpy as np
 from nextoken import plan as p
 from nextoken.architecture import Activation, Norm
 from nextoken.arrays import Array, Floats
-from nextoken.backends import recurrent
+from nextoken.backends import memory, recurrent
 from nextoken.backends.base import GONE, PAGE, Backend, Output, Segment, pages_for
 from nextoken.backends.budget import divide, widest_window
+from nextoken.errors import CapacityError
 from nextoken.patches import AffinePatch, apply_patch
 from nextoken.weights import Weights
 
@@ -43,6 +45,12 @@ def visible(op: p.CacheOp, segment: Segment) -> Array:
 def scores(op: p.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
     """[heads, tokens, positions so far]. Neighbouring query heads share a key head."""
     spec = op.attention
+    size = 4 * 4 * spec.heads * len(q) * segment.stop  # with the softmax and a patch, four such arrays live at once
+    if size > 1 << 28 and size > (free := memory.available()):
+        raise CapacityError(
+            f"Attention scores for {len(q):,} tokens at once need {memory.show(size)} and {memory.show(free)} is "
+            "available. Shorten the prompt, or use only built-in patches: a function must see the prompt whole."
+        )
     keys = backend.recall(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
     return np.where(visible(op, segment), q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
 
@@ -131,7 +139,8 @@ def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Back
         case p.Blend():
             y = (x.reshape(*inputs[1].shape, op.width) * inputs[1][..., None]).sum(1)
         case p.Scores():
-            y = scores(op, x, segment, backend)
+            skipped = len(segment.ids) - len(x)  # by a `Tail`
+            y = scores(op, x, replace(segment, ids=segment.ids[skipped:], start=segment.start + skipped), backend)
         case p.Softmax():
             y = softmax(x)
         case p.Mix():
@@ -147,6 +156,9 @@ def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Back
             patch, shape = segment.patches.get(op.target), (len(segment.ids), *op.shape)
             terms = patch.terms(shape, segment.positions) if isinstance(patch, AffinePatch) else (1.0, 0.0)
             y = np.broadcast_to(terms[op.term == "add"], shape)
+        case p.Tail():
+            skipped = max(op.start - segment.start, 0)
+            y = (x[skipped:] if op.shape else x[:, skipped:]).copy()
         case p.Pick():
             y = x[len(x) - segment.outputs :]
         case _:

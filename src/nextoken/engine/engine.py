@@ -26,11 +26,18 @@ LOGIT_BYTES = 32 << 20  # the logits of one sequence in one step; a longer promp
 
 class Engine:
     def __init__(
-        self, backend: Backend, plan: Plan, tokenizer: Tokenizer, context: int, speculate: bool, idle_bytes: int
+        self,
+        backend: Backend,
+        plan: Plan,
+        tokenizer: Tokenizer,
+        context: int,
+        speculate: bool,
+        idle_bytes: int,
+        identity: str | None = None,
     ) -> None:
         """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
         self.backend, self.tokenizer, self.context = backend, tokenizer, context
-        self.editor = Editor(plan)
+        self.editor = Editor(plan, identity)
         self._idle_bytes = idle_bytes
         logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)

@@ -19,7 +19,7 @@ from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
 from nextoken.backends.cuda.products import Chain, Product, Share, chain_ending_in, operand_type
 from nextoken.backends.cuda.store import Store
 
-ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Given)
+ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Given, p.Tail)
 
 
 class Lowering:
