@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Self
 
-from nextoken.engine import Engine, Piece, Reply, Request, Sequence
+from nextoken.engine import Caller, Engine, Piece, Reply, Request, Sequence
 from nextoken.engine.scheduler import MAX_RUNNING
 from nextoken.errors import NextokenError
 from nextoken.structured.calls import CallReader
@@ -78,7 +78,8 @@ def _without_calls(
 
 def replies(engine: Engine, requests: Iterable[Request]) -> Iterator[Reply]:
     """In order, and computed in shared steps."""
-    requests, queued = iter(requests), deque[Sequence]()
+    caller, queued = Caller(), deque[Sequence]()
+    requests = (replace(request, caller=caller) for request in requests)
     try:
         while True:
             queued.extend(map(engine.submit, islice(requests, AHEAD - len(queued))))
