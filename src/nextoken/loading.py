@@ -22,21 +22,22 @@ def load(
     context: int | None = None,
     speculate: bool = True,
     chat_template: str | None = None,
-    cache_bytes: int | None = None,
+    cache_bytes: int | str | None = None,
     progress: Progress | None = None,
     **unknown: object,
 ) -> Model:
     """Load a hub id, a folder, a .gguf file, or "toy".
 
     `context` lowers the model's own. `chat_template` is a template's text. `cache_bytes` caps the KV and prefix
-    cache. `progress(label, done, total)` is called while weights are prepared.
+    cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are prepared.
     """
     for name in unknown:
         raise OptionError(f"load has no option {name!r}. Sampling options belong to generate, chat and predict.", name)
-    threads, context, cache_bytes = (
+    threads, context = (
         None if value is None else whole_number(name, value, 1)
-        for name, value in (("threads", threads), ("context", context), ("cache_bytes", cache_bytes))
+        for name, value in (("threads", threads), ("context", context))
     )
+    cache_bytes = None if cache_bytes is None else memory.byte_count("cache_bytes", cache_bytes)
     speculate = switch("speculate", speculate, True)
     if progress is not None and not callable(progress):
         raise OptionError(f"progress must be a function of (label, done, total), not {progress!r:.60}.", "progress")
@@ -61,6 +62,6 @@ def load(
             f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
             f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
-    _ = checkpoint.weights.digest  # now, since the files may be overwritten while the model is in use
-    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, cache_bytes or IDLE_BYTES)
+    identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
+    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, cache_bytes or IDLE_BYTES, identity)
     return Model(checkpoint, engine)

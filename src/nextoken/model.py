@@ -28,8 +28,8 @@ Messages = str | Sequence[Mapping[str, Any]]
 class Model:
     """A loaded model; `nextoken.load` makes one. Threads may share it, and their requests then share steps.
 
-    `options` are `max_tokens`, `stop`, `cache`, `ignore_end`, `patches`, `json_schema`, `regex` and the sampling
-    settings. The chat methods also take `tools`, `tool_choice` and `parallel_tool_calls`.
+    `options` are `max_tokens`, `stop`, `cache`, `cache_salt`, `ignore_end`, `patches`, `json_schema`, `regex` and the
+    sampling settings. The chat methods also take `tools`, `tool_choice` and `parallel_tool_calls`.
     """
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
@@ -134,12 +134,12 @@ class Model:
         max_tokens: int = 0,
         start: int = 0,
         logits: Literal["all", "last"] = "all",
-        memory_limit: int | None = None,
+        memory_limit: int | str | None = None,
         **options: Any,
     ) -> probes.Trace:
         """Run the prompt and up to `max_tokens` more, and keep the values that `taps` names, from position `start` on.
 
-        With no `taps` it keeps all that fits in `memory_limit` bytes (1 GB). `logits="last"` leaves out the logits
+        With no `taps` it keeps all that fits in `memory_limit` ("1GB"). `logits="last"` leaves out the logits
         before the prompt's last token.
         """
         request = self.request(prompt, max_tokens=max_tokens, patches=patches, **options)
@@ -204,7 +204,7 @@ class Model:
         *,
         hook: str = "hook_resid_pre",
         over: Literal["positions", "heads"] = "positions",
-        memory_limit: int | None = None,
+        memory_limit: int | str | None = None,
     ) -> probes.Sweep:
         """Activation patching: run `prompt` with `hook` copied from the run of `source`, for each layer and position.
 

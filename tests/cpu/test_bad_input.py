@@ -81,7 +81,7 @@ def test_an_unknown_instruction_set(monkeypatch):
         ("threads", 1.5),
         ("threads", True),
         ("context", 4096),
-        ("cache_bytes", "1GB"),
+        ("cache_bytes", "lots"),
         ("chat_template", 5),
         ("progress", True),
         ("speculate", "false"),

@@ -56,6 +56,8 @@ def regex_rule(regex: Any) -> str:
     if len(check_text(regex, "regex")) > MAX_REGEX_LENGTH:
         raise OptionError(f"regex has {len(regex):,} characters. The limit is {MAX_REGEX_LENGTH:,}.", "regex")
     return f"/{llguidance.regex_to_lark(regex)}/" if regex else '""'
+
+
 _keys = count()
 
 T = TypeVar("T")
