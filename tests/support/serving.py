@@ -110,7 +110,7 @@ def serve(*arguments, key=None):
             found = re.search(r"127\.0\.0\.1:(\d+)/v1", log.read_text())
             assert found, log.read_text()
             yield Server(int(found[1]), process, log, key)
-            process.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)  # Windows cannot send Ctrl-C
             process.wait(60)
             assert "Traceback" not in log.read_text(), log.read_text()
         finally:

@@ -1,7 +1,6 @@
 """Open a port, and run an application on it."""
 
 import errno
-import os
 import socket
 
 import uvicorn
@@ -20,7 +19,7 @@ def bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise OptionError(f"Port {port} is in use. Stop what holds it, or choose another with --port.") from None
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        reason = str(error.strerror).partition(" (while")[0].rstrip(".")  # os.strerror lacks Windows's socket errors
         raise OptionError(f"Cannot listen on {host}, port {port}: {reason}. Check --host and --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; a token is a small write
     return listener
