@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nextoken.model import Model
 from nextoken.server.completion import CHAT, TEXT, UnknownModelError, describe
-from nextoken.server.exchange import MAX_QUEUE, Exchanges
+from nextoken.server.exchange import ENGINE_DOWN, MAX_QUEUE, Exchanges
 from nextoken.server.guard import Guard, error_body
 
 
@@ -57,6 +57,8 @@ def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE
 
     @app.get("/health")
     async def health() -> Response:
+        if not exchanges.healthy:
+            return JSONResponse({"status": "error"} | error_body(503, ENGINE_DOWN, "engine_down"), 503)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")

@@ -3,24 +3,25 @@
 import asyncio
 import json
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import perf_counter
 from traceback import format_tb
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nextoken.model import Model
 from nextoken.server.choices import Json
 from nextoken.server.completion import Completion, describe
-from nextoken.server.driver import Driver, Ticket
-from nextoken.server.fields import parse_json
+from nextoken.server.driver import Driver, EngineDownError, Ticket
 from nextoken.server.guard import error_body
 from nextoken.server.metrics import Metrics
+from nextoken.server.preparers import Preparers
 
 MAX_QUEUE = 512
 CLIENT_LEFT = 499  # only for the metrics
+ENGINE_DOWN = "The engine has died or is stuck. See the server's log, and restart it."
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -41,21 +42,27 @@ class Exchanges:
         self._model, self._name, self._max_queue = model, name, max_queue
         self.metrics = Metrics(model.engine)
         self._driver = Driver(model.engine)
-        self._preparers = ThreadPoolExecutor(4)  # templates, tokenizing and grammars would hold up every stream
+        self._preparers = Preparers()
         self._load = 0  # choices that are accepted and not yet sent
+
+    @property
+    def healthy(self) -> bool:
+        return self._driver.alive
 
     def close(self) -> None:
         self._driver.close()
-        self._preparers.shutdown(cancel_futures=True)
+        self._preparers.close()
 
     async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
         arrived, held = perf_counter(), 0
         try:
             held += self._admit(1, held)
             body = await Request(scope, receive).body()
-            completion = await asyncio.wrap_future(self._preparers.submit(self._prepare, route, body))
+            completion = await self._prepare(route, body, receive)
             held += self._admit(len(completion.choices) - 1, held)
             status = await self._run(self._driver.start(completion), arrived, scope, receive, send)
+        except ClientDisconnect:
+            status = CLIENT_LEFT
         except QueueFullError:
             status, message = 429, f"The queue is full, at {self._max_queue} replies. Try again shortly."
             await _json(error_body(429, message, "queue_full"), 429, {"retry-after": "1"})(scope, receive, send)
@@ -73,13 +80,21 @@ class Exchanges:
         self._load += count
         return count
 
-    def _prepare(self, route: str, body: bytes) -> Completion:
-        return Completion(self._model, self._name, route, parse_json(body))
+    async def _prepare(self, route: str, body: bytes, receive: Receive) -> Completion:
+        making = asyncio.create_task(self._preparers.prepare(body, partial(Completion, self._model, self._name, route)))
+        leaving = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait((making, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if not making.done():
+                raise ClientDisconnect
+            return making.result()
+        finally:
+            making.cancel()
+            leaving.cancel()
 
     async def _run(self, ticket: Ticket, arrived: float, scope: Scope, receive: Receive, send: Send) -> int:
         async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await _disconnect(receive)
             ticket.completion.cancel(self._model.engine)
             ticket.news.set()
 
@@ -100,6 +115,11 @@ class Exchanges:
             watcher.cancel()
             self._driver.end(ticket)
             self.metrics.record(ticket, arrived, perf_counter())
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> int:
@@ -136,6 +156,8 @@ def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) 
 def _report(error: BaseException) -> tuple[int, Json]:
     if isinstance(error, asyncio.CancelledError):
         return 503, error_body(503, "The server is stopping. Send the request again.")
+    if isinstance(error, EngineDownError):
+        return 503, error_body(503, ENGINE_DOWN, "engine_down")
     status, body = describe(error)
     if status == 500:  # without the error's message, which could quote a prompt
         trace = "".join(format_tb(error.__traceback__))
