@@ -21,6 +21,10 @@ class Constraint(Protocol):
     def finished(self) -> bool:
         """Whether the text is complete, so that nothing more may follow."""
 
+    @property
+    def resting(self) -> bool:
+        """Whether its sequence should sit out a step that others are waiting on, having been slow."""
+
     def mask(self, logits: Floats) -> None:
         """Set the logits of the tokens that may not come next to −inf, in place."""
 

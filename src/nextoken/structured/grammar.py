@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ MAX_REGEX_LENGTH = 20_000
 # Budgets, in processor time. A reply's masks draw on a reserve, which each token tops up.
 COMPILE_SECONDS = 3.0
 RESERVE_SECONDS, TOKEN_SECONDS = 0.5, 0.05
+SLOW_SECONDS = 0.002  # for one mask; most take a twentieth of this
 
 COMPILES_AT_ONCE = 2
 BUSY_WORKERS = 4  # the most that serve replies; a grammar that is slow to compile gets its own while there are fewer
@@ -63,6 +65,14 @@ _keys = count()
 T = TypeVar("T")
 
 
+@dataclass
+class _Account:
+    """Shared by the choices of one request, so that a fault is paid for once."""
+
+    reserve: float = RESERVE_SECONDS
+    fault: str = ""
+
+
 class Grammar:
     """One reply's place in a grammar: a `sampling.Constraint`. A new worker can take it up from its tokens."""
 
@@ -70,8 +80,8 @@ class Grammar:
         self.lark = lark
         self.tokens: list[int] = []
         self.finished = False
-        self._host, self._reserve = host, RESERVE_SECONDS
-        self._mask, self._fault = b"", ""
+        self._host, self._account = host, _Account()
+        self._mask, self._slow = b"", False
         with host.roster:
             host.users.add(self)
 
@@ -80,9 +90,14 @@ class Grammar:
         vars(twin).update(vars(self), tokens=self.tokens.copy())
         return twin
 
+    @property
+    def resting(self) -> bool:
+        """Slow masks are followed by as long a pause, so together they take half of the engine's time at most."""
+        return self._slow and time.monotonic() < self._host.rested_at
+
     def mask(self, logits: Floats) -> None:
-        if self._fault:
-            raise CapacityError(f"The grammar cannot go on: {self._fault}. Simplify the schema or regex.")
+        if fault := self._account.fault:
+            raise CapacityError(f"The grammar cannot go on: {fault}. Simplify the schema or regex.")
         allowed = np.frombuffer(self._mask, np.uint8)
         np.minimum(logits, _CEILINGS.take(allowed, axis=0).ravel()[: len(logits)], out=logits)
 
@@ -92,18 +107,25 @@ class Grammar:
 
     def look_ahead(self) -> None:
         """Work out the next mask. A fault waits for `mask`, since the reply may end here."""
+        account = self._account
+        if account.fault:
+            return
         try:
-            (self.finished, self._mask, self._fault), spent = self._host.advance(self, self._reserve)
-            if spent > self._reserve and not self.finished:
+            (self.finished, self._mask, account.fault), spent = self._host.advance(self, account.reserve)
+            if spent > account.reserve and not self.finished:
                 raise OutOfTimeError
-            self._reserve = min(self._reserve - spent + TOKEN_SECONDS, RESERVE_SECONDS)
         except OutOfTimeError:
-            self._fault = (
+            account.fault = (
                 f"its masks take longer than the limit of {TOKEN_SECONDS * 1000:g} ms a token, "
                 f"with {RESERVE_SECONDS:g} seconds in reserve"
             )
         except (StoppedError, _RefusedError) as error:
-            self._fault = str(error)
+            account.fault = str(error)
+        else:
+            account.reserve = min(account.reserve - spent + TOKEN_SECONDS, RESERVE_SECONDS)
+            self._slow = spent > SLOW_SECONDS
+            if self._slow:
+                self._host.rested_at = max(self._host.rested_at, time.monotonic() - spent) + 2 * spent
 
 
 class _RefusedError(Exception):
@@ -130,6 +152,7 @@ class _Host:
 
     def __init__(self, vocabulary: tuple[str, list[bytes], list[int]]) -> None:
         self.users: WeakSet[Grammar] = WeakSet()
+        self.rested_at = 0.0  # when replies with slow masks may share a step again
         self._vocabulary = vocabulary
         self.reset()
 

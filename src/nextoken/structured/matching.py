@@ -16,6 +16,7 @@ import psutil
 import tokenizers
 
 STACK_BYTES = 128 << 20  # llguidance recurses once for each `$ref` of a chain
+MAX_DICTATED_BYTES = 50_000  # they are all tokenized again for each token
 
 
 def send(pipe: IO[bytes], value: Any) -> None:
@@ -50,6 +51,8 @@ class Matchers:
         """Why the grammar cannot be used, or nothing."""
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = self.held[key] = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+        if len(matcher.compute_ff_bytes()) > MAX_DICTATED_BYTES:
+            return f"it dictates more than the limit of {MAX_DICTATED_BYTES:,} bytes in a row"
         if not matcher.is_error():
             matcher.compute_bitmask()  # some faults only show at the first token
         return _reason(matcher)
@@ -104,6 +107,8 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
         return ""
     if matcher.get_error().startswith("NoExtensionBias"):
         return "no text that this model can write matches it"
+    if matcher.get_error().startswith("panic"):
+        return "llguidance fails on it with an internal error"
     lines = (line.strip() for line in matcher.get_error().splitlines())
     told = " ".join(
         line for line in lines if line and " | " not in f" {line} "[:12] and not line.startswith(("^", "<"))

@@ -1,6 +1,7 @@
 """A reply's text, token by token: whole characters only, and nothing of a stop string."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from nextoken.errors import OptionError
@@ -37,7 +38,7 @@ class TextStream:
     ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stops = check_stops(stop)
+        self._stops = sorted(check_stops(stop))
         self._held = ""  # the start of what may become a stop string
         self._utf8 = _Utf8Decoder("replace")  # holds the bytes of an unfinished character
         tail = list(prompt_ids[-3:])
@@ -69,12 +70,10 @@ class TextStream:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = len(text)
-        for stop in self._stops:
-            start = text.find(stop[0], 0, safe)
-            while start >= 0 and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1, safe)
-            if start >= 0:
-                safe = start
+        safe = next((start for start in range(len(text)) if self._opens_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]
+
+    def _opens_stop(self, text: str) -> bool:
+        place = bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)
