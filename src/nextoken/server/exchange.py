@@ -1,7 +1,6 @@
 """A completion over HTTP: admit it, wait for the engine, send the answer, and stop if the client goes away."""
 
 import asyncio
-import json
 import logging
 from functools import partial
 from time import perf_counter
@@ -16,6 +15,7 @@ from nextoken.server.choices import Json
 from nextoken.server.completion import Completion, describe
 from nextoken.server.driver import Driver, EngineDownError, Ticket
 from nextoken.server.guard import error_body
+from nextoken.server.logprobs import encode
 from nextoken.server.metrics import Metrics
 from nextoken.server.preparers import Preparers
 
@@ -28,7 +28,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class QueueFullError(Exception):
@@ -43,7 +42,7 @@ class Exchanges:
         self.metrics = Metrics(model.engine)
         self._driver = Driver(model.engine)
         self._preparers = Preparers()
-        self._load = 0  # choices that are accepted and not yet sent
+        self._requests = self._further = 0  # accepted and not yet sent; and their choices after the first
 
     @property
     def healthy(self) -> bool:
@@ -54,12 +53,17 @@ class Exchanges:
         self._preparers.close()
 
     async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived, held = perf_counter(), 0
+        arrived, further = perf_counter(), 0
+        self._requests += 1
         try:
-            held += self._admit(1, held)
+            if self._requests > self._max_queue:
+                raise QueueFullError
             body = await Request(scope, receive).body()
             completion = await self._prepare(route, body, receive)
-            held += self._admit(len(completion.choices) - 1, held)
+            further = len(completion.choices) - 1
+            self._further += further
+            if further and self._further > max(self._max_queue, further):  # alone, it always fits
+                raise QueueFullError
             status = await self._run(self._driver.start(completion), arrived, scope, receive, send)
         except ClientDisconnect:
             status = CLIENT_LEFT
@@ -70,15 +74,9 @@ class Exchanges:
             status, problem = _report(error)
             await _json(problem, status)(scope, receive, send)
         finally:
-            self._load -= held
+            self._requests -= 1
+            self._further -= further
         self.metrics.requests.labels(route, status).inc()
-
-    def _admit(self, count: int, held: int) -> int:
-        """A request that is alone always fits, or it could never be served."""
-        if self._load > held and self._load + count > self._max_queue:
-            raise QueueFullError
-        self._load += count
-        return count
 
     async def _prepare(self, route: str, body: bytes, receive: Receive) -> Completion:
         making = asyncio.create_task(self._preparers.prepare(body, partial(Completion, self._model, self._name, route)))
@@ -131,26 +129,29 @@ async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> 
             await ticket.news.wait()
             ticket.news.clear()  # before reading, so that nothing that comes after is missed
             chunks += completion.chunks()
-            if completion.error:
+            if completion.error and not completion.begun:
                 raise completion.error
         except (Exception, asyncio.CancelledError) as error:
             status, problem = _report(error)
             chunks.append(problem)
-        events = "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks])
+        events = "".join([f"data: {encode(chunk)}\n\n" for chunk in chunks])
         if completion.closed or status != 200:
             await send({"type": "http.response.body", "body": f"{events}data: [DONE]\n\n".encode()})
             return status
         if events:
             await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        if completion.begun:  # a backlog leaves in parts, and other clients are served between them
+            ticket.news.set()
+            await asyncio.sleep(0)
     return CLIENT_LEFT
 
 
 def _whole(completion: Completion) -> Response:
-    return _json(completion.response())
+    return Response(b"".join(completion.body()), media_type="application/json")
 
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encode(body), status, headers, "application/json")
+    return Response(encode(body), status, headers, "application/json")
 
 
 def _report(error: BaseException) -> tuple[int, Json]:
