@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.gguf_files import write_gguf
-from support.tiny import assert_close, in_float64, logits_of, random_ids, write_tiny
+from support.tiny import assert_close, edit_json, in_float64, logits_of, random_ids, write_tiny
 
 import nextoken
 from nextoken import CheckpointError
@@ -62,6 +62,56 @@ def test_matches_transformers_on_the_original(tmp_path, path, architecture):
     assert_close(nextoken.load(path, backend="reference").logits(ids), logits_of(original, ids))
 
 
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
+YARN_GAIN = 1 + 0.1 * np.log(4)
+
+
+def with_keys(path, folder, architecture, keys):
+    metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return open_checkpoint(write_gguf(path, folder, architecture, metadata=metadata)).architecture
+
+
+@pytest.mark.parametrize(
+    ("keys", "gain", "slowest"),
+    [
+        (YARN | {"rope.scaling.yarn_attn_factor": 0.878, "rope.scaling.yarn_ext_factor": 1.0}, YARN_GAIN, 4),
+        (YARN | {"rope.scaling.attn_factor": 0.5}, YARN_GAIN / 2, 4),
+        (YARN | {"rope.scaling.factor": ...}, 1, 1),
+        (YARN | {"rope.scaling.factor": 0.0}, 1, 1),
+        (YARN | {"rope.scaling.type": "none"}, 1, 1),
+        ({"rope.scaling.attn_factor": 0.5}, 0.5, 1),
+        ({"rope.scale_linear": 2.0, "rope.scaling.finetuned": False}, 1, 2),
+    ],
+)
+def test_rotary_keys_mean_what_they_do_in_llama_cpp(llama, path, keys, gain, slowest):
+    rotary = with_keys(path, llama, "llama", keys).blocks[0].mixer.rotary
+    assert (rotary.gain, rotary.frequencies[-1]) == pytest.approx((gain, 10_000**-0.8 / slowest))
+
+
+def test_yarn_without_truncation(llama, path):
+    stated = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
+    unrounded = with_keys(path, llama, "llama", YARN | {"rope.scaling.yarn_truncate": False}).blocks
+    assert unrounded != with_keys(path, llama, "llama", YARN).blocks
+    edit_json(llama / "config.json", rope_parameters=stated | {"rope_theta": 10_000})
+    assert unrounded == open_checkpoint(llama).architecture.blocks
+
+
+def test_granites_switches(llama, path):
+    model = with_keys(path, llama, "granite", {"logit_scale": 2.0, "residual_scale": 0.0})
+    assert (model.blocks[0].mixer.scale, model.residual_scale, model.logit_scale) == (10**-0.5, 1, 0.5)
+    assert all(block.mixer.rotary for block in model.blocks)
+    model = with_keys(path, llama, "granite", {"logit_scale": 2.0, "rope.scaling.finetuned": False})
+    assert not any(block.mixer.rotary for block in model.blocks)
+    with pytest.raises(CheckpointError, match=r"granite\.logit_scale is missing"):
+        with_keys(path, llama, "granite", {})
+
+
+def test_gemmas_windows_listed_by_layer(tmp_path, path):
+    folder = write_tiny(tmp_path, "gemma3_text", **GEMMA | {"num_hidden_layers": 2})
+    model = with_keys(path, folder, "gemma3", {"attention.sliding_window_pattern": [False, True]})
+    assert [block.mixer.window for block in model.blocks] == [None, 23]
+
+
 @pytest.mark.parametrize("kind", [*ON_GRIDS, Type.F16, Type.BF16, Type.Q2_K, Type.TQ2_0], ids=lambda kind: kind.name)
 def test_weights_are_exactly_the_stored_values(wide, path, kind, caplog):
     tensors = open_checkpoint(write_gguf(path, wide, kind=kind)).weights.tensors
@@ -103,6 +153,12 @@ def test_a_model_in_parts(llama, path, tmp_path):
     ("changes", "cause"),
     [
         ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "prism.hadamard"),
+        ({"metadata": {"adapter.type": "lora"}}, "adapter.type"),
+        ({"metadata": {"llama.attention.sliding_window": 8}}, "llama.attention.sliding_window"),
+        ({"metadata": {"llama.rope.scaling.type": "dynamic"}}, "llama.rope.scaling.type"),
+        ({"metadata": {"tokenizer.ggml.suppress_tokens": [5]}}, "suppress_tokens"),
+        ({"metadata": {"tokenizer.ggml.metaspace.prepend_scheme": "first"}}, "prepend_scheme"),
         ({"metadata": {"llama.attention.causal": False}}, "causal"),
         ({"metadata": {"llama.rope.dimension_count": 4}}, "llama.rope.dimension_count"),
         ({"metadata": {"llama.rope.scaling.type": "spiral"}}, "spiral"),
@@ -144,6 +200,7 @@ def overwritten(data, after, skip, new):
         (lambda data: overwritten(data, b"general.architecture", 4, b"\xff" * 8), "a length in its header"),
         (lambda data: overwritten(data, b"general.architecture", 0, b"\x63"), "unknown type 99"),
         (lambda data: overwritten(data, b"ggml.tokens", 8, b"\xff" * 8), "claims .* items"),
+        (lambda data: overwritten(data, b"ggml.token_type", 8, struct.pack("<Q", 2**22)), "items in its arrays"),
         (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 20, b"\x63"), "ffn_up.* unknown type 99"),
         (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 20, b"\x08"), "ffn_up.* blocks of 32"),
         (lambda data: overwritten(data, b"blk.0.ffn_up.weight", 20, b"\x01"), "does not start where"),

@@ -82,3 +82,19 @@ def test_sentencepiece_bytes_spaces_and_added_tokens():
     assert spelt(tokenizer, "a é<b></s>") == ["a", "▁", "<0xC3>", "<0xA9>", "<b>", "</s>"]
     assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in TEXTS)
     assert tokenizer.size == 262  # the padding at the end is not a token
+
+
+def test_sentencepiece_has_its_usual_start_and_end_unless_the_file_names_others(tiny_llama):
+    metadata = tokenizer_metadata(tiny_llama / "tokenizer.json")
+    values = {"model": "llama", "scores": [0.0] * 258, "add_space_prefix": False, "add_eos_token": True}
+    metadata = {key: value for key, value in metadata.items() if not key.endswith("_id")}
+    tokenizer = built(metadata | {f"tokenizer.ggml.{key}": value for key, value in values.items()})
+    assert (tokenizer.encode("th"), tokenizer.end_ids) == ([1, 255, 2], {2})
+
+
+def test_further_keys_that_llama_cpp_applies(tiny_llama):
+    metadata = tokenizer_metadata(tiny_llama / "tokenizer.json")
+    values = {"add_eos_token": True, "normalizer.nfc": True, "fim_pad_token_id": 256}
+    tokenizer = built(metadata | {f"tokenizer.ggml.{key}": value for key, value in values.items()})
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == "\u00e9</s>"
+    assert tokenizer.end_ids == {256, 257}

@@ -1,6 +1,7 @@
 """Every dense family against transformers, on small checkpoints in which every parameter is random."""
 
 import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -102,6 +103,37 @@ def test_older_configs_give_the_same_model(tmp_path, case):
     edit_json(folder / "config.json", rope_parameters=..., layer_types=..., **OLD_FORMS[case])
     assert open_checkpoint(folder).architecture == architecture
     np.testing.assert_array_equal(nextoken.load(folder, backend="reference").logits(ids), logits)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("gpt2", {"num_attention_heads": 3}),
+        ("phi4-mini", rope(LONGROPE | {"rope_type": "yarn", "partial_rotary_factor": 0.75, "factor": 2.0})),
+        ("gemma3-multimodal", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ],
+)
+def test_unusual_spellings_are_read_as_transformers_reads_them(written, tmp_path, case, changes):
+    folder = shutil.copytree(written(case), tmp_path / case)
+    edit_json(folder / "config.json", **changes)
+    assert_matches_transformers(folder, "reference", length=60, decoded=2)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"is_causal": False},
+        {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}},
+        {"configuration_files": ["config.5.0.0.json"]},
+        {"rope_parameters": {"full_attention": LINEAR}},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_settings_that_every_family_could_have_are_refused(written, tmp_path, changes):
+    folder = shutil.copytree(written("qwen3"), tmp_path / "qwen3")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(nextoken.CheckpointError, match=f"{next(iter(changes))}|full_attention"):
+        open_checkpoint(folder)
 
 
 def test_longrope_keeps_to_its_trained_context_unless_asked(written):

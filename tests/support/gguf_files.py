@@ -30,7 +30,8 @@ def write_gguf(path, folder, architecture="llama", kind=Type.F32, metadata=(), t
 def add_metadata(writer, values):
     for key, value in values.items():
         if value is not ... and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
 
 
 def finish(writer):

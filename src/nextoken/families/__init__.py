@@ -39,12 +39,20 @@ def recognise(config: Config) -> tuple[Family, Architecture]:
             f"the weights are quantised ({quantised.get('quant_method', quantised)!r:.80}) in a form that nextoken "
             "does not read. Load the original model with precision q8 or q4, or a GGUF file"
         )
-    return family, family.architecture(text_settings(family, config).over(family.defaults))
+    config.refuse("configuration_files")
+    text = text_settings(family, config)
+    text.refuse("per_layer_config")
+    if not (config.flag("is_causal", True) and text.flag("is_causal", True)):
+        raise config.error("is_causal is false, so this model does not predict a next token")
+    return family, family.architecture(text.over(family.defaults))
 
 
 def text_settings(family: Family, config: Config) -> Config:
-    """The language model's own settings. Those of a multimodal model fall back on the outer ones."""
-    return config.section(family.section).over(config.values) if family.section else config
+    """The language model's own settings. Of a multimodal model's outer ones, only the tying bears on it."""
+    if not (family.section and config.has(family.section)):
+        return config
+    outer = {key: config.values[key] for key in ("model_type", "tie_word_embeddings") if config.has(key)}
+    return config.section(family.section).over(outer)
 
 
 def _refuse_code(config: Config) -> None:

@@ -12,6 +12,7 @@ T = TypeVar("T")
 MOST_LAYERS = 1024
 WIDEST_HEAD = 4096
 _LARGEST = 2**31 - 1
+_SMALLEST_NUMBER, _LARGEST_NUMBER = 1e-38, 1e38  # float32 holds these and their inverses
 
 
 @dataclass(frozen=True)
@@ -95,4 +96,4 @@ class Config:
 
 
 def _is_number(value: Any, above: float) -> bool:
-    return type(value) in (int, float) and above < value < 1e38
+    return type(value) in (int, float) and max(above, _SMALLEST_NUMBER) < value < _LARGEST_NUMBER

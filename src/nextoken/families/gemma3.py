@@ -42,6 +42,7 @@ def architecture(config: Config) -> Architecture:
         config,
         (Block(replace(near, window=window) if window else far, mlp) for window in windows),
         family="gemma3",
+        context=rope.context(_rope(config, "full_attention")),
         layout="sandwich",
         norm=parts.rms_norm(config, gain_offset=1.0),
         embedding_scale=config.count("hidden_size") ** 0.5,

@@ -21,10 +21,17 @@ TENSORS: TensorTable = {
     "unembed": "lm_head",
 }
 DEFAULTS = {"vocab_size": 50_257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+_ALIASES = {  # transformers takes the usual names too, and prefers them
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 def architecture(config: Config) -> Architecture:
     config.refuse("add_cross_attention")
+    config = config.changed(**{own: config.count(usual) for usual, own in _ALIASES.items() if config.has(usual)})
     width, heads = config.count("n_embd"), config.count("n_head")
     if width % heads:
         raise config.error(f"n_embd ({width}) must be a multiple of n_head ({heads})")

@@ -1,7 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, and rotary positions on all or part of each head."""
 
 from nextoken.architecture import Architecture, Block
-from nextoken.families import llama, parts
+from nextoken.families import llama, parts, rope
 from nextoken.families.config import Config
 from nextoken.families.family import Family, TensorTable
 
@@ -18,6 +18,9 @@ DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings":
 
 def architecture(config: Config) -> Architecture:
     config.refuse("lm_head_bias")
+    rotary = rope.settings(config)
+    if rotary.values["rope_type"] == "yarn":  # an early name for LongRoPE in this family
+        config = config.changed(rope_scaling=rotary.changed(rope_type="longrope").values)
     block = Block(parts.attention(config, partial=True, window=parts.window(config)), parts.feed_forward(config))
     return parts.decoder(config, (block for _ in parts.layers(config)))
 

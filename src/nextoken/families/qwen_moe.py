@@ -6,6 +6,7 @@ from nextoken.families.config import Config
 from nextoken.families.family import Family, TensorTable
 
 MOST_EXPERTS = 1024
+MOST_EXPERTS_IN_ALL = 1 << 16
 
 TENSORS: TensorTable = {
     **qwen.TENSORS,
@@ -28,6 +29,8 @@ def architecture(config: Config) -> Architecture:
 
 def experts(config: Config, rescaled: bool, shared: FeedForward | None = None) -> Experts:
     count = config.count("num_local_experts" if config.has("num_local_experts") else "num_experts", most=MOST_EXPERTS)
+    if count * len(parts.layers(config)) > MOST_EXPERTS_IN_ALL:
+        raise config.error(f"its layers have more than {MOST_EXPERTS_IN_ALL:,} experts in all, which is the limit")
     chosen = config.count("num_experts_per_tok", 8, most=count)
     activation = config.choice("hidden_act", parts.ACTIVATIONS, "silu")
     return Experts(count, chosen, config.count("moe_intermediate_size"), activation, rescaled, shared)

@@ -22,6 +22,7 @@ def settings(config: Config) -> Config:
 
 def read(rope: Config, head_width: int, partial: bool = False) -> Rotary:
     """With `partial`, the family lets `partial_rotary_factor` leave part of each head unturned."""
+    rope.refuse("full_attention", "sliding_attention")  # sections by layer type, in a family that has none
     share = rope.number("partial_rotary_factor", 1.0)
     if share > 1 or (share < 1 and not partial):
         rope.refuse("partial_rotary_factor")

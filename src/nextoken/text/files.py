@@ -1,36 +1,75 @@
 """The tokenizer's files in a checkpoint folder."""
 
 import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from nextoken.errors import CheckpointError
+from nextoken.errors import CheckpointError, NextokenError
+
+TOKENIZER, _CONFIG, _MAP = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_OLDER_TEMPLATES = "chat_template.json"
+FILES = (TOKENIZER, _CONFIG, _MAP, *_TEMPLATES.values(), _OLDER_TEMPLATES)
+
+LARGEST_FILE = 128 << 20
+MOST_TOKENS = 1 << 22
+LONGEST_PIECE = 2048  # bytes. The library frees a Unigram vocabulary by recursion, a call for each byte
+MOST_GROWTH = 256  # how many times longer the steps of a normalizer or decoder may make a text
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+@contextmanager
+def library_errors(explain: Callable[[BaseException], NextokenError]) -> Iterator[None]:
+    """The tokenizers library raises plain `Exception`, or when it panics, a `BaseException` that cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        failed = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        if isinstance(error, NextokenError) or not failed:
+            raise
+        raise explain(error) from None
+
+
+def files_read(folder: Path) -> list[str]:
+    """The files that count if they exist: an older place is read only where the newer one says nothing."""
+    config = _read_json(folder / _CONFIG)
+    superseded = {
+        _MAP: "added_tokens_decoder" in config,
+        _OLDER_TEMPLATES: config.get("chat_template") or any((folder / name).is_file() for name in _TEMPLATES.values()),
+    }
+    return [name for name in FILES if not superseded.get(name)]
+
+
+def vocabulary_size(inner: tokenizers.Tokenizer) -> int:
+    """The highest id and one. The library gives a count, which is less where ids are skipped."""
+    count: int = inner.get_vocab_size(with_added_tokens=False)
+    if None in map(inner.model.id_to_token, range(count)):
+        count = max(inner.get_vocab(with_added_tokens=False).values()) + 1
+    return count
+
+
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str | None], dict[str, str]]:
     """The tokenizer, its named special tokens (None where a file says there is none), and its templates by name."""
-    path = folder / "tokenizer.json"
+    path = folder / TOKENIZER
     if not path.is_file():
         raise CheckpointError(
             f"{folder} has no tokenizer.json. Copy it from the model's source, or write it with transformers: "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
         )
-    try:
-        inner = tokenizers.Tokenizer.from_str(_read_text(path))
-    except CheckpointError:
-        raise
-    except Exception as error:  # the library raises nothing narrower
-        raise _damaged(path, error) from None
+    with library_errors(lambda error: _damaged(path, error)):
+        inner = _load(_read_text(path))
 
-    config_path = folder / "tokenizer_config.json"
-    config = _read_json(config_path)
-    # The map is the older place for the names: it counts only beside a config that does not list its added tokens.
-    older = {} if "added_tokens_decoder" in config else _read_json(folder / "special_tokens_map.json")
-    try:
+    config = _read_json(folder / _CONFIG)
+    if config.get("fast_tokenizer_files"):
+        raise CheckpointError(f"{folder / _CONFIG} has fast_tokenizer_files, which nextoken does not implement.")
+    older = _read_json(folder / _MAP) if _MAP in files_read(folder) else {}
+    with library_errors(lambda error: _damaged(folder / _CONFIG, f"an entry has the wrong form: {error}")):
         named = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in (config | older).items()
@@ -38,28 +77,62 @@ def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str | 
         }
         _add_tokens(inner, config.get("added_tokens_decoder") or {}, named)
         return inner, named, _templates(folder, config)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(config_path, f"an entry has the wrong form: {error}") from None
+
+
+def _load(text: str) -> tokenizers.Tokenizer:
+    """What would end the process inside the library is refused first, and what would fail on any text, after."""
+    for pieces in _values(text, "vocab", "["):
+        if any(len(piece.encode()) > LONGEST_PIECE for piece, _ in pieces):
+            raise ValueError(f"a piece has more than {LONGEST_PIECE:,} bytes, which is the limit")
+    for stage in ("normalizer", "pre_tokenizer", "decoder"):
+        if any(_growth(step) > MOST_GROWTH for step in _values(text, stage, "{")):
+            raise ValueError(f"its {stage} can make a text over {MOST_GROWTH} times as long, which is the limit")
+    inner = tokenizers.Tokenizer.from_str(text)
+    if vocabulary_size(inner) > MOST_TOKENS:
+        raise ValueError(f"it has ids past {MOST_TOKENS:,}, which is the limit")
+    inner.no_truncation()
+    inner.no_padding()
+    for trial in ("", "A trial, é 1\n"):
+        with suppress(Exception):  # a vocabulary may lack these words. A panic gets through
+            inner.decode(inner.encode(trial).ids, skip_special_tokens=False)
+    return inner
+
+
+def _values(text: str, key: str, bracket: str) -> Iterator[Any]:
+    """The objects or lists that a JSON text has under `key`, without the cost of parsing a whole vocabulary."""
+    for found in re.finditer(rf'"{key}"\s*:\s*(?={re.escape(bracket)})', text):
+        yield json.JSONDecoder().raw_decode(text, found.end())[0]
+
+
+def _growth(step: dict[str, Any]) -> int:
+    """How many times longer a step can make a text by what it writes into it. Steps in sequence multiply."""
+    written = step.get("content") or step.get("prepend") or ""
+    growth = 2 if step.get("type") == "ByteLevel" else max(len(written), 1)
+    for part in step.get("normalizers") or step.get("pretokenizers") or step.get("decoders") or ():
+        growth = min(growth * _growth(part), MOST_GROWTH + 1)
+    return growth
 
 
 def _add_tokens(inner: tokenizers.Tokenizer, listed: dict[str, Any], named: dict[str, str | None]) -> None:
     """Add the tokens that only the config lists, and make sure that the named ones are special."""
     known = {token.content: token for token in inner.get_added_tokens_decoder().values()}
+    new = []
     for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
         if entry["content"] not in known:
             token = tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
             known[token.content] = token
-            inner.add_tokens([token])
-    for text in filter(None, named.values()):
-        if inner.token_to_id(text) is not None and not (text in known and known[text].special):
-            inner.add_special_tokens([known.get(text, text)])
+            new.append(token)
+    if new:
+        inner.add_tokens(new)  # in one call, since each call builds the matcher anew
+    present = [text for text in dict.fromkeys(named.values()) if text and inner.token_to_id(text) is not None]
+    if plain := [known.get(text, text) for text in present if not (text in known and known[text].special)]:
+        inner.add_special_tokens(plain)
 
 
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
-    if found := {name: _read_text(path) for name, path in files.items() if path.is_file()}:
+    if found := {name: _read_text(folder / file) for name, file in _TEMPLATES.items() if (folder / file).is_file()}:
         return found
-    stored = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template") or {}
+    stored = config.get("chat_template") or _read_json(folder / _OLDER_TEMPLATES).get("chat_template") or {}
     if isinstance(stored, list):
         stored = {entry["name"]: entry["template"] for entry in stored}
     templates = {"default": stored} if isinstance(stored, str) else dict(stored)
@@ -70,6 +143,8 @@ def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 def _read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise _damaged(path, f"it has more than {LARGEST_FILE:,} bytes, which is the limit")
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise _damaged(path, error) from None
@@ -89,4 +164,4 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _damaged(path: Path, cause: object) -> CheckpointError:
-    return CheckpointError(f"{path} cannot be read ({cause}). Download or copy it again.")
+    return CheckpointError(f"{path} cannot be read ({cause!s:.200}). Download or copy it again.")

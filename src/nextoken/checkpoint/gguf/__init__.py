@@ -1,23 +1,39 @@
 """A GGUF file: settings, tokenizer and weights in one."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nextoken.architecture import Architecture
 from nextoken.checkpoint import gguf_names
 from nextoken.checkpoint.binding import bind, floats
 from nextoken.checkpoint.files import File
+from nextoken.checkpoint.folder import MOST_TENSORS
 from nextoken.checkpoint.gguf import settings
 from nextoken.checkpoint.gguf.header import read_header
 from nextoken.checkpoint.gguf.vocabulary import read_tokenizer
 from nextoken.checkpoint.opened import Checkpoint
 from nextoken.checkpoint.stored import FLOATS, Encoding, Entry
 from nextoken.families.config import Config
+from nextoken.families.family import TensorTable
 from nextoken.families.qwen_moe import MOST_EXPERTS
+from nextoken.text.tokenizer import Tokenizer
 
 
 def open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
     files = [File(path.with_name(part)) for part in gguf_names.parts(path.name)]
+    model, table, entries, tokenizer = read_parts(files, context)
+    model, plan, weights = bind(model, table, entries, name, spares=False)
+    checkpoint = Checkpoint(name, model, plan, weights, tokenizer)
+    _report_widening(name, entries)
+    return checkpoint
+
+
+def read_parts(
+    files: Sequence[File], context: int | None = None
+) -> tuple[Architecture, TensorTable, dict[str, Entry], Tokenizer]:
+    """All that a model's files say, short of its weights."""
     headers = [read_header(file) for file in files]
     metadata = Config(headers[0][0], str(files[0].path), context)
     if metadata.count("split.count", 1, least=0) > len(files):
@@ -26,19 +42,18 @@ def open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:
     for entry in (entry for _, listed in headers for stack in listed for entry in _unstacked(stack)):
         if entries.setdefault(entry.name, entry) is not entry:
             raise entry.file.damaged(f"the tensor {entry.name!r:.80} appears twice")
+        if len(entries) > MOST_TENSORS:
+            raise entry.file.damaged(f"with its experts it has more than {MOST_TENSORS:,} tensors, which is the limit")
 
     model, table = settings.recognise(metadata, entries)
     if factors := entries.pop("rope_freqs.weight", None):
         model = settings.with_rope_factors(model, floats(factors), metadata)
-    model, plan, weights = bind(model, table, entries, name, spares=False)
-    checkpoint = Checkpoint(name, model, plan, weights, read_tokenizer(metadata))
-    _report_widening(name, entries)
-    return checkpoint
+    return model, table, entries, read_tokenizer(metadata)
 
 
 def _unstacked(entry: Entry) -> list[Entry]:
     """A layer's experts share one tensor, [experts, outputs, inputs]. Each is read as if it were stored alone."""
-    if not entry.name.endswith("_exps.weight") or len(entry.shape) != 3 or not entry.size:
+    if not entry.name.endswith("_exps.weight") or len(entry.shape) != 3:
         return [entry]
     count, stem = entry.shape[0], entry.name.removesuffix(".weight")
     if count > MOST_EXPERTS:

@@ -17,8 +17,9 @@ from nextoken.checkpoint.stored import Entry
 from nextoken.errors import CheckpointError
 
 LARGEST_HEADER = 256 << 20
-LONGEST_ARRAY = 1 << 22
+MOST_ITEMS = 1 << 22  # in all of a header's arrays together
 MOST_ENTRIES = 1 << 16
+LONGEST_NAME = 256  # llama.cpp allows 64
 
 _NUMBERS: dict[int, str] = {
     GGUFValueType.UINT8: "<B",
@@ -67,6 +68,8 @@ def _entry(file: File, name: str, shape: tuple[int, ...], number: int, offset: i
         )
     kind = GGMLQuantizationType(number)
     weights, size = GGML_QUANT_SIZES[kind]
+    if 0 in shape:
+        raise file.damaged(f"tensor {name!r:.80} has an axis of length 0")
     if shape[-1] % weights:
         raise file.damaged(f"tensor {name!r:.80} has rows of {shape[-1]}, but {kind.name} has blocks of {weights}")
     return Entry(file, name, offset, prod(shape) // weights * size, shape, encoding(kind))
@@ -90,15 +93,13 @@ class _Cursor:
         self.at = at
         self._file = file
         self._data = b""
+        self._items = 0
 
     def number(self, form: str) -> Any:
         return struct.unpack(form, self._take(struct.calcsize(form)))[0]
 
     def count(self, what: str, most: int, form: str = "<Q") -> int:
-        count: int = self.number(form)
-        if count > most:
-            raise self._file.damaged(f"its header claims {count:,} {what}, and the limit is {most:,}")
-        return count
+        return self._limited(self.number(form), what, most)
 
     def string(self) -> str:
         return self._strings(1)[0]
@@ -108,7 +109,8 @@ class _Cursor:
             return self.string()
         if kind != GGUFValueType.ARRAY:
             return self.number(self._form(kind))
-        kind, count = self.number("<I"), self.count("items in an array", LONGEST_ARRAY)
+        kind, count = self.number("<I"), self.number("<Q")
+        self._items = self._limited(self._items + count, "items in its arrays", MOST_ITEMS)
         if kind == GGUFValueType.STRING:
             return self._strings(count)
         dtype = np.dtype(self._form(kind))
@@ -117,6 +119,7 @@ class _Cursor:
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
         """Name, shape, type and offset. The file lists the axes innermost first."""
         name = self.string()
+        self._limited(len(name), "characters in a tensor's name", LONGEST_NAME)
         axes = [self.number("<Q") for _ in range(self.count("axes in a tensor", 4, "<I"))]
         return name, tuple(reversed(axes)) or (1,), self.number("<I"), self.number("<Q")
 
@@ -138,6 +141,11 @@ class _Cursor:
         self.at = at
         return strings
 
+    def _limited(self, count: int, what: str, most: int) -> int:
+        if count > most:
+            raise self._file.damaged(f"its header claims {count:,} {what}, and the limit is {most:,}")
+        return count
+
     def _form(self, kind: int) -> str:
         if kind not in _NUMBERS:
             raise self._file.damaged(f"the value before byte {self.at:,} of its header has the unknown type {kind}")
@@ -153,5 +161,5 @@ class _Cursor:
         if end > self._file.size:
             raise self._file.cut_off(end)
         if end > len(self._data):
-            self._data = self._file.head(max(2 * end, 2 << 20))
+            self._data = self._file.head(min(max(2 * end, 2 << 20), LARGEST_HEADER))
         return self._data

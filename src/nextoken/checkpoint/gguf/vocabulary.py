@@ -7,8 +7,8 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from nextoken.errors import CheckpointError
 from nextoken.families.config import Config
+from nextoken.text.files import library_errors
 from nextoken.text.tokenizer import Tokenizer
 
 _AT = "tokenizer.ggml."
@@ -16,6 +16,9 @@ _SPACE = "▁"
 # A file has room for one end token, but chat models also stop at these.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>"}
 _TURN_MARKS = {*_ENDS, "<start_of_turn>"}
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+MOST_CUTTING = 1 << 27  # the sum of the squares of SentencePiece's pieces' lengths, which finding the merges costs
+MOST_MARKED = 1 << 22  # characters in all the special and added tokens, which the library builds an automaton from
 
 
 @dataclass(frozen=True)
@@ -55,35 +58,39 @@ _SPLITTINGS = {
 
 def read_tokenizer(metadata: Config) -> Tokenizer:
     build = metadata.choice(f"{_AT}model", {"gpt2": _byte_level, "llama": _sentencepiece})
+    metadata.refuse(f"{_AT}suppress_tokens")
+    if build is _sentencepiece:
+        metadata = metadata.over({f"{_AT}bos_token_id": 1, f"{_AT}eos_token_id": 2})
     tokens = _array(metadata, "tokens", str)
     kinds = _array(metadata, "token_type", int, len(tokens))
     named = {
         name: metadata.count(f"{_AT}{name}_token_id", least=0, most=len(tokens) - 1)
-        for name in ("bos", "eos", "eot", "eom")
+        for name in ("bos", *_END_KEYS)
         if metadata.has(f"{_AT}{name}_token_id")
     }
     size = len(tokens)
     while size and kinds[size - 1] == TokenType.UNUSED and size - 1 not in named.values():
         size -= 1  # padding for the embedding's spare rows
     ids = _numbered(tokens[:size])
-    try:
-        inner, starts = build(metadata, ids, kinds)
-    except CheckpointError:
-        raise
-    except Exception as error:  # the library raises nothing narrower
-        raise metadata.error(f"its tokenizer is damaged ({error}). Download or convert it again") from None
-
     special, plain = (TokenType.CONTROL.value, TokenType.UNKNOWN.value), TokenType.USER_DEFINED.value
     marked = {id for id in range(size) if kinds[id] in (*special, plain)} | set(named.values())
-    inner.add_tokens(
-        [
-            AddedToken(tokens[id], normalized=False, special=kinds[id] != plain or tokens[id] in _TURN_MARKS)
-            for id in sorted(marked)
-        ]
-    )
-    if "bos" in named and metadata.flag(f"{_AT}add_bos_token", starts):
-        start = {"id": "start", "ids": [named["bos"]], "tokens": [tokens[named["bos"]]]}
-        inner.post_processor = processors.TemplateProcessing("start $A", "start $A $B", [start])
+    if sum(len(tokens[id]) for id in marked) > MOST_MARKED:
+        raise metadata.error(f"its special tokens have more than {MOST_MARKED:,} characters, which is the limit")
+    with library_errors(
+        lambda error: metadata.error(f"its tokenizer is damaged ({error!s:.200}). Download or convert it again")
+    ):
+        inner, starts = build(metadata, ids, kinds)
+        inner.add_tokens(
+            [
+                AddedToken(tokens[id], normalized=False, special=kinds[id] != plain or tokens[id] in _TURN_MARKS)
+                for id in sorted(marked)
+            ]
+        )
+        asked = {"bos": metadata.flag(f"{_AT}add_bos_token", starts), "eos": metadata.flag(f"{_AT}add_eos_token")}
+        if added := [name for name in asked if asked[name] and name in named]:
+            form = [piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")]
+            marks = [{"id": name, "ids": [named[name]], "tokens": [tokens[named[name]]]} for name in added]
+            inner.post_processor = processors.TemplateProcessing(form, [*form, "$B"], marks)
     return Tokenizer(
         inner,
         start_id=named.get("bos"),
@@ -96,9 +103,10 @@ def read_tokenizer(metadata: Config) -> Tokenizer:
 
 def _byte_level(metadata: Config, ids: dict[str, int], kinds: list[int]) -> tuple[tokenizers.Tokenizer, bool]:
     splitting = metadata.choice(f"{_AT}pre", _SPLITTINGS)
+    metadata.choice(f"{_AT}metaspace.prepend_scheme", {"never": None}, "never")
     merges = [tuple(merge.split(" ")) for merge in _array(metadata, "merges", str)]
     inner = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-    if splitting.composed:
+    if metadata.flag(f"{_AT}normalizer.nfc", splitting.composed):
         inner.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -111,6 +119,8 @@ def _sentencepiece(metadata: Config, ids: dict[str, int], kinds: list[int]) -> t
     """SentencePiece keeps no merges: it joins whichever two neighbours make the piece with the best score."""
     scores, normal = _array(metadata, "scores", float, len(kinds)), TokenType.NORMAL.value
     pieces = sorted((piece for piece, id in ids.items() if kinds[id] == normal), key=lambda piece: -scores[ids[piece]])
+    if sum(len(piece) ** 2 for piece in pieces) > MOST_CUTTING:
+        raise metadata.error(f"{_AT}tokens has pieces far longer than SentencePiece makes. Convert it again")
     known = set(pieces)
     merges = [
         (left, right)
