@@ -1,16 +1,19 @@
 """Hub ids, through the real client, against a small local stand-in for the hub."""
 
+import errno
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
-from huggingface_hub import constants
-from support.gguf_files import write_gguf
+from huggingface_hub import constants, file_download, hf_hub_download
+from support.gguf_files import TEMPLATE, write_gguf
 from support.tiny import edit_json, write_tiny
 
 from nextoken import CheckpointError
@@ -27,7 +30,9 @@ class Hub(BaseHTTPRequestHandler):
         self.server.requests.append(path)
         _, name, action, revision, *file = [*path.removeprefix("/api/models").strip("/").split("/"), "", ""]
         folder = self.server.root / name
-        if name == "gated":
+        if status := next((status for part, status in self.server.faults.items() if part in path), None):
+            self.reply(status)
+        elif name == "gated":
             self.reply(401, headers={"X-Error-Code": "GatedRepo"})
         elif not folder.is_dir():
             self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -35,10 +40,19 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif action == "resolve":
             data = folder.joinpath(*file).read_bytes()
-            self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()})
+            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}
+            if self.server.ranges and "Range" in self.headers:
+                first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+                self.reply(206, data[first : last + 1], headers)
+            else:
+                self.reply(200, data, headers)
         else:
             files = [describe(path) for path in folder.iterdir()]
-            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file["path"]} for file in files]}
+            info = {
+                "id": name,
+                "sha": COMMIT if revision == COMMIT else self.server.main,
+                "siblings": [{"rfilename": file["path"]} for file in files],
+            }
             self.reply(200, json.dumps(files if action == "tree" else info).encode())
 
     do_HEAD = do_GET
@@ -64,6 +78,7 @@ def describe(path):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.requests = tmp_path, []
+        server.main, server.faults, server.ranges = COMMIT, {}, True
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -79,6 +94,20 @@ def hub(tmp_path, monkeypatch):
 
 def fetched(hub):
     return {path.rsplit("/", 1)[1] for path in hub.requests if "/resolve/" in path}
+
+
+def forget(tmp_path, name):
+    """Take a file out of the cache."""
+    (link,) = (tmp_path / "cache").glob(f"*/snapshots/*/{name}")
+    link.resolve().unlink()
+    link.unlink(missing_ok=True)
+    return link.name
+
+
+def forget_listing(tmp_path):
+    """Leave the cache as older clients do, with no list of a repository's files."""
+    for trees in (tmp_path / "cache").glob("*/trees"):
+        shutil.rmtree(trees)
 
 
 def test_only_the_needed_files_are_fetched_and_only_once(hub, llama, capsys):
@@ -107,19 +136,123 @@ def test_a_cached_model_opens_without_the_http_libraries(hub, llama, tmp_path, m
 def test_a_partial_download_is_completed(hub, tmp_path, lost):
     write_tiny(tmp_path / "sharded", "llama", shard_size="100KB")
     open_checkpoint("own/sharded@step1")
-    (link,) = (tmp_path / "cache").glob(f"*/snapshots/*/{lost}")
-    link.resolve().unlink()
-    link.unlink(missing_ok=True)
+    name = forget(tmp_path, lost)
     hub.requests.clear()
     open_checkpoint("own/sharded@step1")
-    assert fetched(hub) == {link.name}
+    assert fetched(hub) == {name}
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, llama):
-    edit_json(llama / "config.json", model_type="mamba")
-    with pytest.raises(CheckpointError, match="mamba"):
+def cache_as_another_program_would():
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        hf_hub_download("own/llama", name)
+
+
+def test_another_programs_cache_is_completed_once_and_from_its_own_commit(hub, llama, tmp_path):
+    (llama / "chat_template.jinja").write_text(TEMPLATE)
+    cache_as_another_program_would()
+    hub.main = "d" * 40
+    hub.requests.clear()
+    assert open_checkpoint("own/llama").tokenizer.chat_template == TEMPLATE
+    assert fetched(hub) == {"chat_template.jinja", "generation_config.json"}
+    assert all(COMMIT in path for path in hub.requests)
+    forget(tmp_path, "chat_template.jinja")
+    forget_listing(tmp_path)
+    assert open_checkpoint("own/llama").tokenizer.chat_template == TEMPLATE
+    forget_listing(tmp_path)
+    hub.requests.clear()
+    open_checkpoint("own/llama")
+    assert not hub.requests
+
+
+def test_a_cache_without_the_adapter_does_not_run_as_the_base_model(hub, llama):
+    (llama / "adapter_config.json").write_text("{}")
+    cache_as_another_program_would()
+    with pytest.raises(CheckpointError, match="adapter"):
         open_checkpoint("own/llama")
-    assert "model.safetensors" not in fetched(hub)
+
+
+@pytest.mark.parametrize("fault", ["offline", 429, 401])
+def test_another_programs_cache_opens_when_the_hub_cannot_be_asked(hub, llama, monkeypatch, fault):
+    cache_as_another_program_would()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
+    hub.faults["own"] = fault
+    assert open_checkpoint("own/llama").architecture.width == 60
+
+
+def test_offline_only_a_file_that_would_be_read_is_missed(hub, llama, tmp_path, monkeypatch):
+    unused = ("special_tokens_map.json", "chat_template.json", "model.safetensors.index.json")
+    for name in unused:
+        (llama / name).write_text(json.dumps({"name": name}))
+    (llama / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
+    (llama / "chat_template.jinja").write_text(TEMPLATE)
+    open_checkpoint("own/llama")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in unused:
+        forget(tmp_path, name)
+    assert open_checkpoint("own/llama").tokenizer.chat_template == TEMPLATE
+    forget(tmp_path, "generation_config.json")
+    with pytest.raises(CheckpointError, match=r"lacks generation_config.json.*HF_HUB_OFFLINE"):
+        open_checkpoint("own/llama")
+
+
+def as_shards(folder):
+    (folder / "model.safetensors").rename(folder / "1.safetensors")
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda folder: edit_json(folder / "config.json", model_type="mamba"), "mamba"),
+        (lambda folder: (folder / "tokenizer.json").rename(folder / "tokenizer.model"), "no tokenizer.json"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer.json cannot be read"),
+        (lambda folder: edit_json(folder / "generation_config.json", eos_token_id="end"), "eos_token_id"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "adapter"),
+        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "adapter"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "pickle"),
+        (as_shards, "lacks 2.safetensors"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, llama, change, cause):
+    change(llama)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint("own/llama")
+    assert all(name.endswith(".json") for name in fetched(hub))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_gguf_file_is_checked_before_it_is_fetched(hub, llama, tmp_path, ranges):
+    hub.ranges = ranges
+    write_gguf(llama / "tiny-A.gguf", llama, metadata={"tokenizer.ggml.pre": "novel"})
+    write_gguf(llama / "tiny-B.gguf", llama, tensors={"rope_freqs.weight": np.zeros(5, np.float32)})
+    write_gguf(llama / "tiny-C-00001-of-00002.gguf", llama)
+    write_gguf(llama / "tiny-D.gguf", llama, tensors={"rope_freqs.weight": np.ones(5, np.float32)})
+    for quant, cause in (("A", "novel"), ("B", "rope_freqs"), ("C", "lacks the part tiny-C-00002")):
+        with pytest.raises(CheckpointError, match=cause):
+            open_checkpoint(f"own/llama:{quant}")
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+    assert open_checkpoint("own/llama:D").architecture.width == 60
+
+
+@pytest.mark.parametrize(("status", "advice"), [(429, "limiting requests.*HF_TOKEN"), (503, "fault of its own")])
+@pytest.mark.parametrize("step", ["/revision/", "/tree/", "/resolve/"])
+@pytest.mark.parametrize("quant", ["", ":F32"])
+def test_the_hubs_own_trouble_is_named(hub, llama, monkeypatch, quant, step, status, advice):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the client waits between its tries
+    write_gguf(llama / "tiny-F32.gguf", llama)
+    hub.faults[step] = status
+    with pytest.raises(CheckpointError, match=advice):
+        open_checkpoint(f"own/llama{quant}")
+
+
+def test_a_full_disk_is_named(hub, llama, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_download, "http_get", full)
+    with pytest.raises(CheckpointError, match=r"Cannot write own/llama to .*cache: No space left"):
+        open_checkpoint("own/llama")
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,27 @@
 """Models on the Hugging Face Hub, kept in its usual cache. The network is used only for what is not there yet."""
 
+import errno
 import glob
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from nextoken import families
 from nextoken.checkpoint import gguf_names
-from nextoken.checkpoint.files import read_config
-from nextoken.checkpoint.folder import CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS, weight_files
+from nextoken.checkpoint.folder import ADAPTER, CONFIG, GENERATION, INDEX, WEIGHTS, read_settings, weight_files
 from nextoken.errors import CheckpointError
+from nextoken.text import files as text_files
 
 _ID = re.compile(
     r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w-]*([./]\w[\w-]*)*))?(:(?P<quant>\w[\w.-]*))?", re.A
 )
-_TOKENIZER_FILES = (TOKENIZER, "tokenizer_config.json", "special_tokens_map.json")
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja")
-_SMALL_FILES = (CONFIG, GENERATION, INDEX, *_TOKENIZER_FILES, *_TEMPLATE_FILES)
+_SETTINGS = (CONFIG, GENERATION, ADAPTER)
+_SMALL_FILES = (*_SETTINGS, INDEX, *text_files.FILES)
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,17 @@ class Repository:
         return Repository(match["id"], match["revision"] or "main", match["quant"]) if match else None
 
     def folder(self) -> Path:
-        """The files of a safetensors model. Weights are fetched last, once the config is known to be runnable."""
+        """The files of a safetensors model. Weights are fetched last, once all else is known to be runnable."""
         cached = self.snapshot()
-        if cached and _complete(cached):
-            return cached
-        folder = self.fetch(_SMALL_FILES)
-        if not (folder / CONFIG).exists():
-            raise CheckpointError(f"{self.id} has no {CONFIG}. {self._offer(self.files())}")
-        families.recognise(read_config(folder / CONFIG))
-        return self.fetch([path.name for path in weight_files(folder)] or [WEIGHTS], commit=folder.name)
+        if cached and _opens(cached):
+            return self._completed(cached)
+        commit, files = self.listing()
+        folder = self._small_files(commit, files)
+        read_settings(folder, self.id, None)
+        names = [WEIGHTS] if WEIGHTS in files else [path.name for path in weight_files(folder)]
+        if absent := [name for name in names if name not in files]:
+            raise CheckpointError(f"{self.id} lacks {absent[0]}, which its {INDEX} lists. Choose another revision.")
+        return self.fetch(names, folder.name) if names else folder
 
     def gguf_file(self, quant: str) -> Path:
         if cached := self.snapshot():
@@ -54,9 +56,17 @@ class Repository:
             names = gguf_names.choose(_listed(cached) or present, quant)
             if names and all((cached / name).exists() for name in names):
                 return cached / names[0]
-        files = self.files()
+
+        from nextoken.checkpoint.gguf import read_parts
+        from nextoken.checkpoint.hub_file import HubFile
+
+        commit, files = self.listing()
         if not (names := gguf_names.choose(files, quant)):
             raise CheckpointError(f"{self.id} has no {quant} file. {self._offer(files)}")
+        if absent := [name for name in names if name not in files]:
+            raise CheckpointError(f"{self.id} lacks the part {absent[0]}. Choose another quantisation.")
+        with self._explained():
+            read_parts([HubFile(self.id, commit, name) for name in names])
         return self.fetch(names) / names[0]
 
     def snapshot(self) -> Path | None:
@@ -69,19 +79,51 @@ class Repository:
         folder = root / "snapshots" / commit
         return folder if commit and folder.is_dir() else None
 
-    def files(self) -> list[str]:
+    def listing(self) -> tuple[str, list[str]]:
+        """The revision's commit, and its files."""
         from huggingface_hub import HfApi
 
         with self._explained():
-            return HfApi().list_repo_files(self.id, revision=self.revision)
+            info = HfApi().model_info(self.id, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return info.sha or self.revision, [file.rfilename for file in info.siblings or ()]
 
     def fetch(self, names: Sequence[str], commit: str | None = None) -> Path:
-        """Download those of these files that exist, with progress on stderr."""
-        from huggingface_hub import snapshot_download
+        """Download files that the repository has, with progress on stderr."""
+        from huggingface_hub import hf_hub_download, snapshot_download
 
         patterns = [glob.escape(name) for name in names]
         with self._explained():
-            return Path(snapshot_download(self.id, revision=commit or self.revision, allow_patterns=patterns))
+            folder = Path(snapshot_download(self.id, revision=commit or self.revision, allow_patterns=patterns))
+            for name in names:  # when the hub fails, that call hands back whatever is cached
+                if not (folder / name).exists():
+                    hf_hub_download(self.id, name, revision=folder.name)
+        return folder
+
+    def _small_files(self, commit: str, files: list[str]) -> Path:
+        """Fetch all but the weights, and note which files there are not, so that the hub is asked only once."""
+        if CONFIG not in files and ADAPTER not in files:
+            raise CheckpointError(f"{self.id} has no {CONFIG}. {self._offer(files)}")
+        names = [name for name in _SMALL_FILES if name in files]
+        folder = self.fetch(names)
+        with suppress(OSError):  # a cache may be read-only
+            for name in set(_SMALL_FILES) - set(names):
+                mark = _absent(folder.with_name(commit), name)
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        return folder
+
+    def _completed(self, cached: Path) -> Path:
+        """Another program may have fetched only what it reads. The rest comes from the same commit."""
+        if not (lacking := _lacking(cached)):
+            return cached
+        pinned = replace(self, revision=cached.name)
+        try:
+            commit, files = pinned.listing()
+        except CheckpointError as error:
+            if not _listed(cached):  # nothing says that the repository has those files
+                return cached
+            raise CheckpointError(f"The cached copy of {self.id} lacks {', '.join(lacking)}. {error}") from error
+        return pinned._small_files(commit, files)
 
     def _offer(self, files: list[str]) -> str:
         if quants := gguf_names.quants(files):
@@ -92,6 +134,8 @@ class Repository:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except CheckpointError:
+            raise
         except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
             raise CheckpointError(self._explain(error)) from error
 
@@ -111,18 +155,41 @@ class Repository:
                 f"{self.id} is neither a folder here nor a model that the hub will give. Check the spelling "
                 "(owner/name); if the model is private or gated, run `hf auth login` or set HF_TOKEN."
             )
+        if status == 429:
+            return (
+                f"The hub is limiting requests (429), so {self.id} cannot be downloaded now. Try again in a few "
+                "minutes, or raise the limit: run `hf auth login` or set HF_TOKEN."
+            )
+        if status and status >= 500:
+            return f"The hub has a fault of its own ({status}), so {self.id} cannot be downloaded now. Try again later."
         if constants.HF_HUB_OFFLINE:
             return f"{self.id} is not fully downloaded, and HF_HUB_OFFLINE is set. Unset it, or give a local folder."
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            return (
+                f"Cannot write {self.id} to {constants.HF_HUB_CACHE}: {error.strerror}. Make room or allow writing "
+                "there, or set HF_HUB_CACHE to another folder."
+            )
         reason = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
-        return f"Cannot download {self.id}: {reason}. Check the network and the disk, or give a local folder."
+        return f"Cannot download {self.id}: {reason}. Check the network, or give a local folder."
 
 
-def _complete(snapshot: Path) -> bool:
-    """Another program, or an interrupted download, may have left only some of the files."""
-    listed = _listed(snapshot) or (CONFIG, TOKENIZER)
-    needed = [snapshot / name for name in _SMALL_FILES if name in listed]
+def _opens(snapshot: Path) -> bool:
+    """Whether the files that every model has are there."""
     weights = weight_files(snapshot)
-    return bool(weights) and all(path.exists() for path in needed + weights)
+    needed = [snapshot / CONFIG, snapshot / text_files.TOKENIZER, *weights]
+    return bool(weights) and all(path.exists() for path in needed)
+
+
+def _lacking(snapshot: Path) -> list[str]:
+    """The small files that would be read, that are not cached, and that the repository may have."""
+    listed = _listed(snapshot)
+    missing = [name for name in (*_SETTINGS, *text_files.files_read(snapshot)) if not (snapshot / name).exists()]
+    return [name for name in missing if (name in listed if listed else not _absent(snapshot, name).exists())]
+
+
+def _absent(snapshot: Path, name: str) -> Path:
+    """The cache's mark for a file that a commit does not have."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
 
 
 def _listed(snapshot: Path) -> list[str]:
