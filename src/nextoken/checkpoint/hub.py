@@ -58,7 +58,7 @@ class Repository:
                 return cached / names[0]
 
         from nextoken.checkpoint.gguf import read_parts
-        from nextoken.checkpoint.hub_file import HubFile
+        from nextoken.checkpoint.gguf.remote import HubFile
 
         commit, files = self.listing()
         if not (names := gguf_names.choose(files, quant)):

@@ -46,14 +46,6 @@ def files_read(folder: Path) -> list[str]:
     return [name for name in FILES if not superseded.get(name)]
 
 
-def vocabulary_size(inner: tokenizers.Tokenizer) -> int:
-    """The highest id and one. The library gives a count, which is less where ids are skipped."""
-    count: int = inner.get_vocab_size(with_added_tokens=False)
-    if None in map(inner.model.id_to_token, range(count)):
-        count = max(inner.get_vocab(with_added_tokens=False).values()) + 1
-    return count
-
-
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str | None], dict[str, str]]:
     """The tokenizer, its named special tokens (None where a file says there is none), and its templates by name."""
     path = folder / TOKENIZER
@@ -88,7 +80,8 @@ def _load(text: str) -> tokenizers.Tokenizer:
         if any(_growth(step) > MOST_GROWTH for step in _values(text, stage, "{")):
             raise ValueError(f"its {stage} can make a text over {MOST_GROWTH} times as long, which is the limit")
     inner = tokenizers.Tokenizer.from_str(text)
-    if vocabulary_size(inner) > MOST_TOKENS:
+    # Listing the vocabulary is slow, so it is done only if some number has seven digits.
+    if re.search(r":\s*\d{7}", text) and max(inner.get_vocab().values(), default=0) >= MOST_TOKENS:
         raise ValueError(f"it has ids past {MOST_TOKENS:,}, which is the limit")
     inner.no_truncation()
     inner.no_padding()
