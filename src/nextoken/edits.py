@@ -10,6 +10,7 @@ from nextoken.errors import OptionError
 from nextoken.patches import AffinePatch, PatchFunction, Site, is_grid
 
 RAW = "@raw"  # after a patched value's name: what it was before the patch
+TAIL = "@tail"  # after a tap's name: its rows from `Edits.taps_from` on
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,12 @@ class Edits:
     """What a sequence wants of the plan. Sequences with equal edits can share a step."""
 
     taps: tuple[str, ...] = ()
-    called: frozenset[str] = frozenset()  # values that a Python function replaces
+    called: frozenset[str] = frozenset()  # values that a Python function replaces; it sees a prompt whole
+    unfused: frozenset[str] = frozenset()  # values that fused attention never forms, and a built-in patch replaces
     entry: str | None = None  # a value given whole by an `AffinePatch`'s `add`; nothing before it runs
+    taps_from: int = (
+        0  # for a step that cannot start here: the taps' earlier rows are not kept, nor formed if avoidable
+    )
 
 
 class Editor:
@@ -45,11 +50,10 @@ class Editor:
         return Site(name, self.row_shape(name, reach), prompt_tokens, reach, self._identity)
 
     def edits(self, taps: tuple[str, ...], patches: Mapping[str, PatchFunction], entry: str | None = None) -> Edits:
-        def is_called(name: str) -> bool:
-            unformed = name not in self._plan.named  # feeding such a value back changes the arithmetic for a whole step
-            return unformed or not isinstance(patches[name], AffinePatch)
-
-        return Edits(taps, frozenset(filter(is_called, patches)), entry)
+        called = frozenset(name for name, patch in patches.items() if not isinstance(patch, AffinePatch))
+        # Feeding such a value back changes the arithmetic for a whole step.
+        unfused = frozenset(name for name in patches if name not in self._plan.named)
+        return Edits(taps, called, unfused - called, entry)
 
     def prepare(self, edits: Edits, patched: frozenset[str] = frozenset()) -> p.Plan:
         """The plan for a step whose sequences have `edits`, and between them patch the values in `patched`."""
@@ -60,11 +64,12 @@ class Editor:
             ops = list(_patched(_opened(self._plan.ops, patched), edits, patched))
             path = _ancestors(ops, [p.LOGITS])
             wanted = _ancestors(ops, [*edits.taps, *patched])
-            # What is only looked at goes last, where it interrupts nothing.
-            ops = [op for op in ops if op.name in path] + [
-                op for op in ops if op.name in wanted and op.name not in path
-            ]
-            self._prepared[key] = p.Plan(tuple(_narrowed(ops, edits.taps)), self._plan.weights, edits.taps)
+            ops, taps = [op for op in ops if op.name in path or op.name in wanted], edits.taps
+            if edits.taps_from:
+                ops, taps = list(_tails(ops, path, edits)), tuple(name + TAIL for name in taps)
+            else:  # what is only looked at goes last, where it interrupts nothing
+                ops.sort(key=lambda op: op.name not in path)
+            self._prepared[key] = p.Plan(tuple(_narrowed(ops, taps)), self._plan.weights, taps)
         return self._prepared[key]
 
 
@@ -109,7 +114,7 @@ def _patched(ops: Iterable[p.Op], edits: Edits, patched: Collection[str]) -> Ite
         name, shape = op.name, op.shape
         if name == edits.entry:
             yield p.Given(name, (), shape, name, "add")
-        elif name in edits.called:
+        elif name in edits.called or name in edits.unfused:
             yield replace(op, name=name + RAW)
             yield p.Patch(name, (name + RAW,), shape, name)
         elif name in patched:
@@ -120,6 +125,19 @@ def _patched(ops: Iterable[p.Op], edits: Edits, patched: Collection[str]) -> Ite
             yield p.Add(name, (f"{name}@kept", f"{name}@add"), shape)
         else:
             yield op
+
+
+def _tails(ops: list[p.Op], path: Collection[str], edits: Edits) -> Iterator[p.Op]:
+    """Cut each tap down as soon as it is made, and form attention's own values for the kept rows alone."""
+    shortened = {op.name for op in ops if isinstance(op, p.Scores | p.Softmax | p.HeadResults) and op.name not in path}
+    cut = {*edits.taps, *(op.inputs[0] for op in ops if op.name in shortened)}
+    for op in ops:
+        if op.name in shortened:
+            yield replace(op, name=op.name + TAIL, inputs=(op.inputs[0] + TAIL, *op.inputs[1:]))
+        else:
+            yield op
+            if op.name in cut:
+                yield p.Tail(op.name + TAIL, (op.name,), op.shape, edits.taps_from)
 
 
 def _ancestors(ops: list[p.Op], names: Iterable[str]) -> set[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nextoken.arrays import Floats
+from nextoken.edits import TAIL
 from nextoken.engine import Engine, Request, Sequence
 from nextoken.engine.sequence import StoppedBy
 from nextoken.patches import is_grid
@@ -23,7 +24,10 @@ class Recording(Sequence):
     def __init__(self, engine: Engine, request: Request, taps: tuple[str, ...], start: int, logits_start: int) -> None:
         request = replace(request, taps=taps, taps_from=start, logits_from=logits_start)
         request.on_logits, request.on_taps, request.on_choice = self._keep_logits, self._keep_taps, self._keep_decision
-        super().__init__(request, engine.editor.edits(taps, request.patches), engine.tokenizer, engine.context)
+        edits = engine.editor.edits(taps, request.patches)
+        if edits.called:  # the prompt will be one step, so the plan must drop the rows before `start`
+            edits = replace(edits, taps_from=start)
+        super().__init__(request, edits, engine.tokenizer, engine.context)
         self.decisions: list[Decision] = []
         self._engine, self._logits_start = engine, logits_start
         self._logits = np.empty((self.limit - logits_start, engine.editor.row_shape(LOGITS, 0)[0]), np.float32)
@@ -58,8 +62,10 @@ class Recording(Sequence):
         self._logits[first - self._logits_start :][: len(rows)] = rows
 
     def _keep_taps(self, first: int, values: dict[str, Floats]) -> None:
-        seen = self._kept - first  # rows before `start`, or that are being computed again
-        for name, value in values.items():
+        first = max(first, self.request.taps_from)
+        seen = self._kept - first  # rows that are being computed again
+        for tap, value in values.items():
+            name = tap.removesuffix(TAIL)
             count = value.shape[is_grid(name)]
             if seen < count:
                 new = value[:, seen:] if is_grid(name) else value[seen:]
