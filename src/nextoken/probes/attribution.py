@@ -18,6 +18,7 @@ from nextoken.edits import RAW
 from nextoken.engine import Engine, Request
 from nextoken.errors import NextokenError, OptionError
 from nextoken.prediction import leaders
+from nextoken.probes.provenance import require_same_weights
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
 from nextoken.probes.weight_view import WeightView
@@ -78,7 +79,7 @@ def attribute(
     if asked[0] == asked[1] is not None:
         raise OptionError("token and other are the same token; give two different ones.", "other")
     if isinstance(run, Trace):
-        run.require(checkpoint)
+        require_same_weights(run, checkpoint, engine)
         stream = _Stream(checkpoint.plan, weights, run.patched)
         if hidden := [name for name in stream.taps() if name not in engine.editor.hooks]:
             raise OptionError(f"No trace holds {hidden[0]}, which why needs here. Give it the prompt and any patches.")

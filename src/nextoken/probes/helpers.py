@@ -15,6 +15,7 @@ from nextoken.arrays import Floats, Ints
 from nextoken.errors import OptionError
 from nextoken.patches import AffinePatch, Site, is_grid
 from nextoken.probes.trace import Trace
+from nextoken.request import switch
 
 Indices = int | Iterable[int] | slice
 
@@ -40,8 +41,13 @@ def copy_from(
     positions: Indices | None = None,
     heads: Indices | None = None,
     source_positions: Indices | None = None,
+    *,
+    across_models: bool = False,
 ) -> AffinePatch:
-    """Take the value of the same name from another run: at the same positions, or at `source_positions`."""
+    """Take the value of the same name from another run: at the same positions, or at `source_positions`.
+
+    `across_models` allows a run of another model, such as the one that this was tuned from.
+    """
     if not isinstance(source, Trace):
         raise OptionError(f"copy_from takes a trace, not a {type(source).__name__}; see model.trace.", "patches")
     return _Copy(
@@ -49,6 +55,7 @@ def copy_from(
         heads=_indices("heads", heads),
         source=source,
         source_positions=_indices("source_positions", source_positions),
+        across_models=switch("across_models", across_models, False),
     )
 
 
@@ -72,6 +79,8 @@ class Rows(AffinePatch):
         slots = self.slots[positions]
         tokens = np.flatnonzero(slots >= 0)
         rows = self.rows[slots[tokens], ..., : add.shape[-1]]  # a grid is only as wide as the positions so far
+        if missing := add.shape[-1] - rows.shape[-1]:  # and the source's may be narrower still
+            rows = np.pad(rows, ((0, 0), (0, 0), (0, missing)))
         where: Any = tokens
         if self.heads is not None:
             where, rows = np.ix_(tokens, self.heads), rows[:, self.heads]
@@ -125,6 +134,7 @@ class _Steer(_Helper):
 class _Copy(_Helper):
     source: Trace
     source_positions: Ints | slice | None
+    across_models: bool
 
     def at(self, site: Site) -> Rows:
         source, rows = self.source, self._source_rows(site)
@@ -150,12 +160,16 @@ class _Copy(_Helper):
 
     def _source_rows(self, site: Site) -> Floats:
         rows = self.source[site.name]
-        if is_grid(site.name):
-            grid = rows.swapaxes(0, 1)[..., : site.reach]
-            rows = np.pad(np.where(np.isneginf(grid), 0, grid), ((0, 0), (0, 0), (0, site.reach - grid.shape[-1])))
-        if rows.shape[1:] != site.shape:
+        rows = rows.swapaxes(0, 1) if is_grid(site.name) else rows
+        if rows.shape[1] != site.shape[0] if is_grid(site.name) else rows.shape[1:] != site.shape:
             raise OptionError(
                 f"A token's {site.name} has shape {rows.shape[1:]} in the source and {site.shape} here.", "patches"
+            )
+        if not self.across_models and self.source.identity not in (None, site.identity):
+            raise OptionError(
+                f"The source is a trace of another model ({self.source.model}, as it was then). Trace it again with "
+                "this one, or pass across_models=True to copy_from.",
+                "patches",
             )
         return rows
 
@@ -171,6 +185,7 @@ class _Combined(AffinePatch):
         for patch in self.patches:
             then_keep, then_add = patch.terms(keep.shape, positions)
             keep *= then_keep
+            add[then_keep == 0] = 0  # copied scores may be −inf
             add *= then_keep
             add += then_add
 

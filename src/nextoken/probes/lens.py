@@ -1,6 +1,6 @@
 """The logit lens: put the residual stream after each block through the model's own final norm and head."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from nextoken.engine.pages import PageTable
 from nextoken.errors import OptionError
 from nextoken.prediction import leaders, rank
 from nextoken.probes.helpers import Rows
+from nextoken.probes.provenance import require_same_weights
 from nextoken.probes.resuming import borrowed, cache_is_full
 from nextoken.probes.trace import Trace
 from nextoken.probes.tracing import position_in, take_trace
@@ -69,8 +70,12 @@ class Lens:
 
 def apply_lens(checkpoint: Checkpoint, engine: Engine, run: Request | Trace, position: int) -> Lens:
     position = position_in("position", position, len(run.ids if isinstance(run, Trace) else run.prompt))
-    trace = run if isinstance(run, Trace) else take_trace(checkpoint, engine, run, TAPS, position, "last")
-    trace.require(checkpoint)
+    if isinstance(run, Trace):
+        require_same_weights(trace := run, checkpoint, engine)
+    else:
+        if not engine.editor.edits((), run.patches).called:  # only a function can look at later tokens
+            run = replace(run, prompt=run.prompt[: position + 1])
+        trace = take_trace(checkpoint, engine, run, TAPS, position, "last")
     if position < trace.start:
         raise OptionError(f"position is {position}, but the trace starts at {trace.start}.", "position")
     if late := [name for name in trace.patched if name.startswith("ln_final.")]:

@@ -32,6 +32,7 @@ class Trace(Mapping[str, Floats]):
     """The tapped values by name. Each has a row for every position from `start` on."""
 
     model: str
+    identity: str | None  # the model's `network_identity`; files from release 0.1 have none
     precision: str
     ids: list[int]  # the prompt, then the reply
     tokens: list[str]  # each id's text
@@ -73,11 +74,17 @@ class Trace(Mapping[str, Floats]):
         texts = map(checkpoint.tokenizer.token_text, self.ids)
         stream = (value for name, value in self.taps.items() if ".hook_resid_" in name)
         if (
-            self.logits.shape[1] != checkpoint.architecture.vocabulary
+            self.identity not in (None, checkpoint.network_identity)
+            or self.logits.shape[1] != checkpoint.architecture.vocabulary
             or any(value.shape[1] != checkpoint.architecture.width for value in stream)
             or list(texts) != self.tokens
         ):
-            raise OptionError(f"This trace is of {self.model}, not of {checkpoint.name}. Load that model.")
+            raise self.mismatch(checkpoint)
+
+    def mismatch(self, checkpoint: Checkpoint) -> OptionError:
+        if self.model == checkpoint.name:
+            return OptionError(f"{self.model} has changed since this trace was taken. Trace the prompt again.")
+        return OptionError(f"This trace is of {self.model}, not of {checkpoint.name}. Load that model.")
 
     def prediction(self, tokenizer: Tokenizer, step: int = 0) -> Prediction:
         """The choice after the prompt and `step` generated tokens."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
+from types import UnionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,8 +21,9 @@ from nextoken.sampling import Sampling
 from nextoken.saving import replacing
 
 FORMAT, VERSION = "nextoken.trace", 1
-_PLAIN = {
+_PLAIN: dict[str, type | UnionType] = {
     "model": str,
+    "identity": str | None,
     "precision": str,
     "ids": list,
     "tokens": list,
@@ -68,7 +70,7 @@ def _run(metadata: Mapping[str, str], path: object) -> dict[str, Any]:
         raise NextokenError(f"{path} is a safetensors file, but not a trace. Give one that Trace.save wrote.")
     if (version := int(metadata["version"])) > VERSION:
         raise NextokenError(f"{path} is in trace format {version}, and this release reads {VERSION}. Upgrade nextoken.")
-    run = json.loads(metadata["run"])
+    run = {"identity": None} | json.loads(metadata["run"])
     biases = run["sampling"]["logit_bias"]
     run["sampling"]["logit_bias"] = {int(token): -math.inf if bias is None else bias for token, bias in biases.items()}
     decisions = [{key: math.nan if value is None else value for key, value in one.items()} for one in run["decisions"]]
@@ -93,7 +95,7 @@ def _finite(value: object) -> object:
 def _check(trace: Mapping[str, Any]) -> None:
     for name, kind in _PLAIN.items():
         if not isinstance(trace[name], kind):
-            raise ValueError(f"its {name} is not a {kind.__name__}")
+            raise ValueError(f"its {name} is of the wrong type")
     total, logits = len(trace["ids"]), trace["logits"]
     if not 0 <= trace["start"] < trace["prompt_tokens"] <= total == len(trace["tokens"]):
         raise ValueError("its counts of tokens disagree")

@@ -46,6 +46,7 @@ def take_trace(
     values, scores = recording.run()
     return Trace(
         model=checkpoint.name,
+        identity=checkpoint.network_identity,
         precision=engine.backend.precision,
         ids=recording.tokens,
         tokens=list(map(engine.tokenizer.token_text, recording.tokens)),
