@@ -39,3 +39,8 @@ def toy():
 def toy_url(toy):
     with served(toy) as address:
         yield address
+
+
+@pytest.fixture(params=["en", "es"])
+def language(request):
+    return request.param

@@ -22,7 +22,7 @@ def test_the_browser_sets_language_and_theme_and_the_reader_changes_them(visit, 
     assert reader("html").get_attribute("data-theme") == "dark"
     reader.press("Cambiar al tema claro")
     reader.press("EN")
-    reader.page.wait_for_url("**lang=en&theme=light")
+    reader.page.wait_for_url("**lang=en&theme=light*")
     reader.page.reload()
     reader.settle()
     assert reader.text("#choice h2") == "5One token is chosen"
@@ -101,21 +101,10 @@ def test_the_browsers_back_button_restores_a_replaced_tree(visit, toy_url):
 
 
 def test_a_damaged_address_falls_back(visit, toy_url):
-    junk = {"set": "1_-1_x", "tree": "-1.3.0_5.1.0", "with": "0_1_1_1_1_1_9x9", "at": 7, "layer": 3, "hand": "1_2"}
+    junk = {"set": "1_-1_x", "tree": "-1.3.0_5.1.0", "with": "0_1_1_1_1_1", "at": 7, "layer": 3, "hand": "1_2"}
     reader = visit(toy_url, **junk, token=99, rival=7, lang="xx", chat=1).go("loop")
     assert reader.texts(".node .spelling") == ["·a"]
-    assert reader(".alert").count() == 0
-
-
-def test_a_page_left_open_does_not_mix_two_models(visit):
-    model = nextoken.load("toy")
-    with served(model) as address:
-        reader = visit(address)
-        reader.rest()
-        model.name = "another"  # as if the command had been started again with another -m
-        reader(".primary").click()
-        expect(reader(".failure")).to_contain_text("another model", **PATIENT)
-        reader.page.close()
+    assert "cut off or damaged" in reader.text(".notice")
 
 
 def test_a_stopped_server_is_reported_and_nothing_is_lost(visit):

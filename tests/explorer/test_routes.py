@@ -29,7 +29,7 @@ def call(url, path, body=None, **headers):
 
 @pytest.mark.parametrize("header", [{"Host": "example.com"}, {"Origin": "https://example.com"}])
 def test_a_foreign_host_or_origin_is_refused_on_every_route(toy_url, header):
-    assert {call(toy_url, f"/api/{name}", {}, **header)[0] for name in (*ROUTES, "export")} == {403}
+    assert {call(toy_url, f"/api/{name}", {}, **header)[0] for name in ROUTES} == {403}
     assert {call(toy_url, path, **header)[0] for path in ("/", "/main.js")} == {403}
 
 

@@ -55,18 +55,14 @@ def test_the_save_button_keeps_every_branch(visit, toy_url, tmp_path):
     live.press("Step back")
     live.click(".story .offers .token:not(.chosen)")
     live.generate()
-    with live.page.expect_download() as download:
-        live.press("Save")
-    download.value.save_as(tmp_path / "run.html")
-
-    saved = visit((tmp_path / "run.html").as_uri(), OFFLINE).go("loop")
+    saved = visit(live.save(tmp_path / "run.html"), OFFLINE).go("loop")
     assert saved.texts(".node") == live.texts(".node")
-    saved.generate(3)
     for selector in (".node.taken", ".candidates td.prob", ".parts .figure"):
         assert saved.texts(selector) == live.texts(selector)
     saved.click(".node:not(.taken)")
     assert saved.line() == ["·a", "·a"]
-    assert "not saved" in saved.go("blocks").text(".attention")
+    live.click(".node:not(.taken)")
+    assert saved.go("blocks").texts(".weights span") == live.go("blocks").texts(".weights span")
 
 
 def test_a_large_run_keeps_the_last_rows_of_attention(visit, toy, tmp_path, monkeypatch):

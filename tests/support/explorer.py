@@ -20,9 +20,9 @@ _FRESH = """(selector) => {
 
 
 @contextmanager
-def served(model):
+def served(model, port=0):
     """In this process, so that a test can ask the same model what the page should show."""
-    with listen.bind("127.0.0.1", 0) as listener:
+    with listen.bind("127.0.0.1", port) as listener:
         server = uvicorn.Server(uvicorn.Config(create_app(model), log_level="warning", ws="none"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -101,6 +101,24 @@ class Reader:
 
     def shows(self, selector, expected):
         assert_shown(self.texts(selector), expected)
+
+    def link(self):
+        """The address, once the page has had time to write it."""
+        self.settle()
+        self.page.evaluate("async () => (await import('/url.js')).writeUrl()")
+        return self.page.evaluate("location.href")
+
+    def follow(self, link):
+        """Open a link in this tab, as if it were pasted into the address bar."""
+        self.page.goto("about:blank")
+        self.page.goto(link)
+        self.settle()
+
+    def save(self, path):
+        with self.page.expect_download() as download:
+            self(".save").click()
+        download.value.save_as(path)
+        return path.as_uri()
 
     def line(self):
         """The generated tokens that lead to the step on show."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from nextoken.errors import NextokenError
@@ -25,6 +25,7 @@ ROUTES: dict[str, tuple[type[questions.Question], Callable[[Lab, Any], Answer]]]
     "why": (questions.Why, choosing.why),
     "timing": (questions.Timing, timing.timing),
     "hand": (questions.HandStep, by_hand.hand),
+    "export": (questions.Run, export.page),
 }
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}  # Windows' registry may say otherwise
@@ -43,16 +44,12 @@ def create_app(model: Model, host: str = "127.0.0.1", **guard: Any) -> ASGIApp:
     def add(name: str, kind: type, answer: Callable[[Lab, Any], Answer]) -> None:
         @app.post(f"/api/{name}")
         def route(question: kind, of: str | None = None) -> Response:  # type: ignore[valid-type]
-            if of not in (None, model.name):  # a page left open while the server was restarted
-                return JSONResponse({"refused": "model"})
+            if of not in (None, lab.signature):  # a page left open while the server was restarted
+                return JSONResponse({"refused": "model", "running": lab.title})
             return JSONResponse(answer(lab, question))
 
     for name, (kind, answer) in ROUTES.items():
         add(name, kind, answer)
-
-    @app.post("/api/export")
-    def save(run: questions.Run) -> Response:
-        return HTMLResponse(export.page(lab, run))
 
     @app.get("/{path:path}")
     async def file(path: str) -> Response:

@@ -52,12 +52,12 @@ def save_page(
         partial.write_text(_bundle(recording), encoding="utf-8", newline="\n")
 
 
-def page(lab: Lab, run: questions.Run) -> str:
+def page(lab: Lab, run: questions.Run) -> Answer:
     """What the Save button downloads."""
     found = opening.tokens(lab, run)
     if "refused" in found:
         raise PromptError("This prompt cannot be run, so there is nothing to save.")
-    return _bundle(record(lab, run, [token["id"] for token in found["tokens"]]))
+    return {"page": _bundle(record(lab, run, [token["id"] for token in found["tokens"]]))}
 
 
 def _bundle(recording: Answer) -> str:

@@ -2,10 +2,11 @@
 
 import base64
 import fnmatch
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from nextoken.arrays import Array
@@ -30,6 +31,16 @@ class Lab:
         self.alone = threading.Lock()  # held while the model runs, so that a timed run has the engine to itself
         self._taps = None if self.is_toy else [name for name in _TAPS if fnmatch.filter(model.hooks, name)]
         self._recent = lru_cache(maxsize=16)(self._run)
+
+    @cached_property
+    def signature(self) -> str:
+        """What the numbers depend on: the checkpoint's identity, and the precision."""
+        return f"{self.model.checkpoint.identity}.{self.model.precision}"
+
+    @property
+    def title(self) -> str:
+        """The model's name without its owner or folder, which a link should not give away."""
+        return re.split(r"[/\\]", self.model.name.rstrip("/\\"))[-1]
 
     def trace(self, question: Pass, intact: bool = False) -> Trace:
         """The last few positions of a pass; with `intact`, of the same pass with every head on."""

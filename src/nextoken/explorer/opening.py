@@ -20,6 +20,8 @@ def describe(lab: Lab) -> Answer:
     sampling = Choosing.showing(Sampling.resolve(model.request.default_penalty))
     return {name: info[name] for name in _FACTS} | {
         "name": model.name,
+        "title": lab.title,
+        "signature": lab.signature,
         "vocabulary": model.tokenizer.size,
         "rows": shape.vocabulary,
         "layers": list(map(_block, shape.blocks)),

@@ -1,6 +1,6 @@
 """What the page may ask, and its limits."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,6 +15,7 @@ ALL_HEADS_TOKENS = 96  # past this, attention is given one head at a time
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 Off = Annotated[list[tuple[Index, Index]], Field(max_length=8192)]  # the (layer, head) of each head that is off
 Text = Annotated[str, Field(max_length=2 * PROMPT_CHARACTERS)]
+Rival = Index | Annotated[str, Field(max_length=200)] | None  # a token, or a typed word
 Entry = Annotated[float, Field(ge=-1000, le=1000)]
 
 
@@ -71,7 +72,7 @@ class Step(Pass):
 
 
 class Why(Step):
-    rival: Index | Annotated[str, Field(max_length=200)] | None = None
+    rival: Rival = None
 
 
 class Timing(Step):
@@ -111,6 +112,17 @@ class Node(Question):
     settings: Settings
 
 
+class View(Question):
+    """What the reader is looking at. None leaves it to the page or the browser."""
+
+    layer: Index | None = None
+    head: Index | None = None
+    position: Index | None = None
+    rival: Rival = None
+    language: Literal["en", "es"] | None = None
+    theme: Literal["light", "dark"] | None = None
+
+
 class Run(Typed):
     """The page's state: a prompt, and the tree of tokens generated from it."""
 
@@ -118,3 +130,4 @@ class Run(Typed):
     at: Annotated[int, Field(ge=-1)]
     settings: Settings
     hand: Hand
+    view: View = View()

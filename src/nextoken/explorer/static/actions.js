@@ -3,12 +3,13 @@
 import { ask, Failure, post } from "./api.js";
 import { forgive, stir } from "./data.js";
 import { recordedStep, recording } from "./recorded.js";
-import { base, childrenOf, lineTo, pass, ROOT, state, stepRequest, update } from "./state.js";
-import { readUrl, writeUrl } from "./url.js";
+import { base, childrenOf, currentRun, lineTo, ROOT, state, stepRequest, textKey, update } from "./state.js";
+import { holdUrl, readUrl, writeUrl } from "./url.js";
 
 const TYPING_MS = 250;
 const PLAY_MS = 450;
 
+const shelf = new Map(); // each text's run, which comes back with the text
 let queue = Promise.resolve();
 let typing = 0;
 let player = 0;
@@ -28,19 +29,36 @@ export function change(changes) {
   update(changes);
 }
 
+function shelve(run) {
+  if (run.nodes.length) shelf.set(textKey(run), run);
+}
+
 /** Show what the address holds. It has only ids and settings: each token's facts come from the engine again. */
 export function open() {
+  const { hash } = location;
   return inTurn(async () => {
     state.model ??= await ask("model");
-    const { nodes, at, ...wanted } = readUrl();
-    update({ ...wanted, prompt: null, nodes: [], at: ROOT, playing: false });
-    const prompt = await tokenise();
-    if (!prompt) return;
-    for (const node of nodes) {
-      node.facts ??= await factsOf(node.id, stepRequest(node.settings, node.parent, { prompt, nodes }));
+    if (state.prompt) shelve(currentRun());
+    const { run, typed, notice, unnamed } = readUrl(hash);
+    const { settings, hand, view } = run;
+    forgive();
+    update({
+      ...typed,
+      ...view,
+      settings,
+      hand,
+      notice,
+      unread: run,
+      prompt: null,
+      nodes: [],
+      at: ROOT,
+      playing: false,
+    });
+    holdUrl(notice || (unnamed && run.nodes.length));
+    await readPrompt();
+    if (unnamed && state.nodes.some(({ facts }) => facts.decided === "you")) {
+      state.notice ??= { code: "link-unnamed", facts: { running: state.model.title } };
     }
-    update({ prompt, nodes });
-    goTo(at, { position: wanted.position, rival: wanted.rival });
   });
 }
 
@@ -59,18 +77,26 @@ async function tokenise() {
     update({ refusal: null });
     return { text, chat, tokens };
   } catch (failure) {
-    update(failure.code === "unreachable" ? { failure } : { refusal: failure });
+    update(["unreachable", "model"].includes(failure.code) ? { failure } : { refusal: failure });
     return null;
   }
 }
 
+/** Move to the text as typed, and to its tree if it has one. Nothing changes until the engine has answered for all. */
 async function readPrompt() {
   clearTimeout(typing);
-  if (state.prompt?.text === state.text && state.prompt.chat === state.chat) return update({ refusal: null });
+  if (state.prompt && textKey(state.prompt) === textKey(state)) return update({ refusal: null });
   const prompt = await tokenise();
   if (!prompt) return;
-  if (state.nodes.length) writeUrl(true);
-  change({ prompt, nodes: [], at: ROOT, position: null, rival: null });
+  const left = currentRun();
+  const moved = textKey(left) !== textKey(prompt);
+  const { nodes, at } = moved ? (shelf.get(textKey(prompt)) ?? { nodes: [], at: ROOT }) : left;
+  for (const node of nodes) {
+    node.facts ??= await factsOf(node.id, stepRequest(node.settings, node.parent, { prompt, nodes }));
+  }
+  if (moved && left.nodes.length) writeUrl(true);
+  shelve(left);
+  change({ prompt, nodes, at, unread: null, ...(moved && { position: null, rival: null }) });
 }
 
 export function type(changes, wait = TYPING_MS) {
@@ -84,9 +110,13 @@ export function retry() {
   return state.settings ? inTurn(readPrompt) : open();
 }
 
-export function goTo(at, view = { position: null, rival: null }) {
+export function goTo(at) {
   state.at = at;
-  change({ ...view, settings: recording ? recordedStep(pass().reply).settings : state.settings });
+  change({
+    position: null,
+    rival: null,
+    settings: recording && !recordedStep() ? recording.run.settings : state.settings,
+  });
 }
 
 export function back() {
@@ -118,7 +148,7 @@ export function advance(token) {
     if (!state.prompt || state.refusal || (token === undefined ? stopped() : !canTake(token))) {
       return update({ playing: false });
     }
-    if (recording) return goTo(childWith(token ?? recordedStep(pass().reply).next));
+    if (recording) return goTo(childWith(token ?? recordedStep().step.chosen) ?? childWith(recordedStep().next));
     const node = { parent: base(), settings: state.settings };
     const request = stepRequest();
     node.id = token ?? (await ask("step", request)).chosen;
@@ -126,7 +156,7 @@ export function advance(token) {
     if (node.parent !== base()) return; // the reader moved meanwhile
     const index = childWith(node.id) ?? state.nodes.length;
     if (index >= state.model.limits.nodes) throw new Failure("tree", { limit: state.model.limits.nodes });
-    state.nodes[index] = node;
+    state.nodes[index] ??= node; // a token that is already there keeps who chose it, and with what settings
     goTo(index);
   });
 }
@@ -150,16 +180,15 @@ export function setOff(off) {
 }
 
 export async function save() {
-  const { prompt, nodes, at, settings, hand } = state;
-  const run = { text: prompt.text, chat: prompt.chat, at, settings, hand };
-  run.nodes = nodes.map(({ parent, id, settings }) => ({ parent, id, settings }));
   update({ saving: true, playing: false });
-  try {
-    const href = URL.createObjectURL(await (await post("export", run)).blob());
+  await inTurn(async () => {
+    await readPrompt();
+    const run = currentRun();
+    const nodes = run.nodes.map(({ parent, id, settings }) => ({ parent, id, settings }));
+    const { page } = await post("export", { ...run, nodes });
+    const href = URL.createObjectURL(new Blob([page], { type: "text/html" }));
     Object.assign(document.createElement("a"), { href, download: "nextoken-run.html" }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  } catch (failure) {
-    update({ failure });
-  }
+  });
   update({ saving: false });
 }

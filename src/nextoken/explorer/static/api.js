@@ -15,24 +15,23 @@ export class Failure extends Error {
   }
 }
 
+/** An answer from the server that is not remembered. */
 export async function post(route, request) {
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(request) };
   const address = new URL(`api/${route}`, location.origin + location.pathname);
-  if (state.model) address.searchParams.set("of", state.model.name);
+  if (state.model) address.searchParams.set("of", state.model.signature);
   const response = await fetch(address, options).catch(() => {
     throw new Failure("unreachable");
   });
-  if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({ error: { message: response.statusText } }));
-  throw new Failure("engine", error);
-}
-
-async function answer(route, request) {
-  if (recording) return replay(route, request);
-  const result = await (await post(route, request)).json();
-  if (result.refused) throw new Failure(result.refused, result);
+  const result = await response.json().catch(() => {
+    throw response.ok ? new Failure("unreachable") : new Failure("engine", { message: response.statusText });
+  });
+  if (!response.ok) throw new Failure("engine", result.error);
+  if (result.refused) throw new Failure(result.refused, { ...result, made: state.model.title });
   return result;
 }
+
+const answer = async (route, request) => (recording ? replay : post)(route, request);
 
 /** The answer to a question. Recent ones are remembered; in a saved page, one that was not recorded is null. */
 export function ask(route, request = {}) {

@@ -50,12 +50,12 @@ function opening(step) {
 }
 
 function identity() {
-  const { name, parameters, precision, backend } = state.model;
+  const { name, title, parameters, precision, backend } = state.model;
   return h(
     ".identity",
     {},
     h("p.brand", {}, "nex", h("b", {}, "token")),
-    h("p.model-name", { tip: `${name} · ${precision} · ${backend}` }, name.split(/[/\\]/).filter(Boolean).at(-1)),
+    h("p.model-name", { tip: `${name} · ${precision} · ${backend}` }, title),
     h(
       "p.model-size",
       {},
@@ -132,8 +132,10 @@ function transport() {
 }
 
 function alert() {
+  const { failure, notice } = state;
+  const banner = (kind, problem, label, onclick) =>
+    problem && h("p.alert", { class: kind, role: "alert" }, explain(problem), h("button", { onclick }, t(label)));
   return (
-    state.failure &&
-    h("p.alert.failure", { role: "alert" }, explain(state.failure), h("button", { onclick: retry }, t("retry")))
+    banner("failure", failure, "retry", retry) ?? banner("notice", notice, "close", () => update({ notice: null }))
   );
 }

@@ -9,6 +9,7 @@ export const state = {
   text: "", // as typed
   chat: false,
   prompt: null, // the last text that the engine accepted: {text, chat, tokens}
+  unread: null, // while there is no prompt: the run that was opened, which waits for the engine
   refusal: null, // why it did not accept what is typed
   nodes: [], // the tree of generated tokens: {parent, id, settings, facts}; a parent comes before its children
   at: ROOT,
@@ -22,6 +23,7 @@ export const state = {
   saving: false,
   working: 0, // actions that are waiting for the engine
   failure: null,
+  notice: null, // what is wrong with the link that was opened: {code, facts}
 };
 
 const listeners = [];
@@ -40,6 +42,23 @@ export function update(changes = {}) {
     pending = false;
     for (const listener of listeners) listener();
   });
+}
+
+/** The run: all that a link holds, and all that a saved page is made from. */
+export function currentRun() {
+  const { prompt, unread, settings, hand, layer, head, position, rival, language, theme } = state;
+  const { text, chat } = prompt ?? unread;
+  const { nodes, at } = prompt ? state : unread;
+  return { text, chat, nodes, at, settings, hand, view: { layer, head, position, rival, language, theme } };
+}
+
+/** One string for a text and the way that it is read. */
+export const textKey = ({ text, chat }) => `${Number(chat)}${text}`;
+
+/** Whether two settings make the same choices. */
+export function alike(...both) {
+  const [a, b] = both.map(({ sampling, off }) => JSON.stringify([sampling, off.toSorted()]));
+  return a === b;
 }
 
 /** The indices of the nodes from the prompt to `index`. */

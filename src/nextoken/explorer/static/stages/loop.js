@@ -1,10 +1,24 @@
 // 6. Append and repeat: the text so far, and the tree of every branch taken.
 
-import { advance, canTake, goTo, stopped } from "../actions.js";
+import { advance, canTake, change, goTo, stopped } from "../actions.js";
 import { h } from "../dom.js";
-import { percent, t } from "../language.js";
-import { lineTo, ROOT, state } from "../state.js";
-import { card, describe, generated, MARKS, more, note, roving, scale, showEnd, spelled, visible } from "../widgets.js";
+import { percent, say, t } from "../language.js";
+import { recording } from "../recorded.js";
+import { alike, base, childrenOf, lineTo, ROOT, state } from "../state.js";
+import {
+  card,
+  describe,
+  generated,
+  MARKS,
+  more,
+  note,
+  roving,
+  scale,
+  showEnd,
+  spelled,
+  token,
+  visible,
+} from "../widgets.js";
 import { why } from "./why.js";
 
 const TAIL = 60; // tokens of the prompt before the reply
@@ -56,6 +70,19 @@ function keepInView(scroller) {
   scroller.scrollLeft = node.offsetLeft + node.offsetWidth - 0.8 * scroller.clientWidth;
 }
 
+/** The tokens from this step that were chosen with other settings than those on show, and a way back to each. */
+function otherSettings() {
+  const offer = (settings, label) =>
+    !alike(settings, state.settings) && h("button", { onclick: () => change({ settings }) }, label);
+  const children = childrenOf(base()).map((child) => state.nodes[child]);
+  return h(
+    ".offers.other-settings",
+    {},
+    children.map(({ settings, facts }) => offer(settings, say("loop.settings-of", { token: token(facts.text) }))),
+    recording && offer(recording.run.settings, t("loop.settings-saved")),
+  );
+}
+
 function tree() {
   const { nodes, at } = state;
   const children = Map.groupBy(nodes.keys(), (index) => nodes[index].parent);
@@ -83,7 +110,13 @@ function tree() {
     return h(".branch", {}, run.map(button), forks && h(".forks", {}, forks.map(branch)));
   };
   const scroller = h(".scroller", { ...roving(t("loop.tree")), paint: [keepInView, at] }, branch(ROOT));
-  return card("tree", t("loop.tree"), scroller, note(t(nodes.length ? "loop.tree-note" : "loop.tree-empty")));
+  return card(
+    "tree",
+    t("loop.tree"),
+    scroller,
+    otherSettings(),
+    note(t(nodes.length ? "loop.tree-note" : "loop.tree-empty")),
+  );
 }
 
 export const loop = {

@@ -23,6 +23,7 @@ export const en = {
   pause: "Pause",
   stopped: "stopped",
   retry: "Try again",
+  close: "Close",
   keys: "Keys: → next token · ← step back · P play · 1–8 go to a stage",
   "not-saved": "This part was not saved with the run.",
   negative: "negative",
@@ -41,7 +42,18 @@ export const en = {
 
   "error.unreachable":
     "The server does not answer. Start “nextoken explore” again, then try again. Your text and branches are kept.",
-  "error.model": "The server now runs another model. Reload the page to explore it.",
+  "error.model":
+    "The server now runs another model, or another precision: {running}. This run was made with {made}. Start that one again to go on with it or save it, or reload the page.",
+  "error.link-model":
+    "This link was made with {made}, and the server runs {running}, so only its text is shown. For its branches, start the explorer with {made} and open it again.",
+  "error.link-version":
+    "This link was made with another version of {made}, so only its text is shown. For its branches, start the explorer with that version and open it again.",
+  "error.link-precision":
+    "This link was made at precision {made}, and the server runs at {running}. The numbers differ a little, and so may who is said to have decided a token.",
+  "error.link-unnamed":
+    "This link does not name its model. {running} would not have chosen the tokens marked ★: someone picked them, or the link is another model’s.",
+  "error.link-damaged":
+    "This link is cut off or damaged, so only part of its run is shown. Copy the whole address again.",
   "error.engine": "The engine refused: {message}",
   "error.tokens": "This prompt has {count} tokens, and the limit is {limit}. Shorten it; your text is kept.",
   "error.characters": "This prompt has {count} characters, and the limit is {limit}. Shorten it; your text is kept.",
@@ -227,8 +239,10 @@ export const en = {
   "loop.reads": "Some tokens are parts of a character. Together they read: {text}",
   "loop.tree": "Branches",
   "loop.prompt": "prompt",
-  "loop.tree-note": "Click a token to go back to it. Every branch is kept.",
+  "loop.tree-note": "Click a token to go back to it. Every branch is kept, and each text keeps its own tree.",
   "loop.tree-empty": "Generate a token, or click a candidate, and the tree starts here.",
+  "loop.settings-of": "Show the settings that {token} was chosen with",
+  "loop.settings-saved": "Back to the saved settings",
   "stop.end token":
     "Generation stopped: the end token was chosen. It is a token like any other, and it is how a model says that it has finished.",
   "stop.context": "Generation stopped: the text fills the model’s context, and there is no position left.",

@@ -21,6 +21,7 @@ export const es = {
   pause: "Pausar",
   stopped: "fin",
   retry: "Reintentar",
+  close: "Cerrar",
   keys: "Teclas: → siguiente token · ← retroceder · P reproducir · 1–8 ir a una etapa",
   "not-saved": "Esta parte no se guardó con la ejecución.",
   negative: "negativo",
@@ -39,7 +40,18 @@ export const es = {
 
   "error.unreachable":
     "El servidor no responde. Vuelve a ejecutar «nextoken explore» y reinténtalo. Tu texto y tus ramas siguen aquí.",
-  "error.model": "El servidor ejecuta ahora otro modelo. Recarga la página para explorarlo.",
+  "error.model":
+    "El servidor ejecuta ahora otro modelo, u otra precisión: {running}. Esta ejecución se hizo con {made}. Vuelve a iniciarlo para continuarla o guardarla, o recarga la página.",
+  "error.link-model":
+    "Este enlace se hizo con {made} y el servidor ejecuta {running}, así que solo se muestra su texto. Para ver sus ramas, inicia el explorador con {made} y vuelve a abrirlo.",
+  "error.link-version":
+    "Este enlace se hizo con otra versión de {made}, así que solo se muestra su texto. Para ver sus ramas, inicia el explorador con esa versión y vuelve a abrirlo.",
+  "error.link-precision":
+    "Este enlace se hizo con precisión {made} y el servidor usa {running}. Los números varían un poco, y puede variar también quién figura como autor de un token.",
+  "error.link-unnamed":
+    "Este enlace no indica su modelo. {running} no habría elegido los tokens marcados con ★: alguien los escogió, o el enlace es de otro modelo.",
+  "error.link-damaged":
+    "Este enlace está cortado o dañado, así que solo se muestra parte de la ejecución. Vuelve a copiar la dirección entera.",
   "error.engine": "El motor lo ha rechazado: {message}",
   "error.tokens": "Este texto tiene {count} tokens y el límite es de {limit}. Acórtalo; no se ha borrado nada.",
   "error.characters": "Este texto tiene {count} caracteres y el límite es de {limit}. Acórtalo; no se ha borrado nada.",
@@ -226,8 +238,10 @@ export const es = {
   "loop.reads": "Algunos tokens son partes de un carácter. Juntos dicen: {text}",
   "loop.tree": "Ramas",
   "loop.prompt": "inicio",
-  "loop.tree-note": "Pulsa un token para volver a él. Se conservan todas las ramas.",
+  "loop.tree-note": "Pulsa un token para volver a él. Se conservan todas las ramas, y cada texto conserva su árbol.",
   "loop.tree-empty": "Genera un token o pulsa un candidato, y el árbol empezará aquí.",
+  "loop.settings-of": "Ver los ajustes con los que se eligió {token}",
+  "loop.settings-saved": "Volver a los ajustes guardados",
   "stop.end token":
     "La generación se detuvo: salió el token de fin. Es un token como cualquier otro, y es la forma que tiene un modelo de decir que ha terminado.",
   "stop.context": "La generación se detuvo: el texto llena el contexto del modelo y no quedan posiciones.",
