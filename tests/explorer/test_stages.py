@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from support.explorer import COFFEE, assert_shown, served, spelled
+from support.explorer import COFFEE, assert_shown, calculated, served, spelled
 
 import nextoken
 
@@ -111,7 +111,8 @@ def test_the_hidden_state_times_the_head_gives_the_logits(visit, url, model):
     products = normed * model.weights["ln_final.w"] * model.weights["W_U"][:, best[0].id]
     assert products.sum() == pytest.approx(best[0].logit, abs=1e-3)
     tip = reader.tip(".head-rows li canvas")
-    assert_shown([tip], products[int(tip[1 : tip.index("]")])])
+    index, line = tip[1:].split("]")
+    assert calculated(line) == pytest.approx(products[int(index)], abs=2e-3)
     assert f"= {model.info()['parameters_saved']:,} parameters" in reader.text(".tying")
 
 
@@ -138,7 +139,7 @@ def test_the_sliders_show_the_samplers_own_numbers(visit, url, model):
     cut = [f"cut by top-{'p' if token in top_k.kept else 'k'}" for token in ids if token not in top_p.kept]
     assert len(set(cut)) == 2
     assert reader.texts(".candidates .cut") == cut
-    reader.shows(".slider:is(.top_k, .top_p) .effect", [top_k.mass, top_p.mass])
+    reader.shows(".slider:is(.top_k, .top_p) .effect", [top_k.mass, top_p.mass / (1 - top_k.mass)])
 
     reader.shows(".needle", step.choice.draw)
     assert reader.text("#choice .verdict .token") == spelled(step.text)
@@ -183,7 +184,7 @@ def test_why_not_this_one(visit, url, model):
     assert f"ranks ·spilled number {1 + (step.logits > step.logits[rival]).sum()}," in reader.text(".why .verdict")
     why = model.why(COFFEE, step.token, rival)
     largest = [part.value for part in why.top(7)]
-    reader.shows(".parts .figure", [*largest, why.difference - sum(largest), why.difference])
+    reader.shows(".parts li:not(.rounding) .figure", [*largest, why.difference - sum(largest), why.difference])
 
     reader.page.get_by_label("Any other word").fill("discombobulated")
     reader.press("Ask")

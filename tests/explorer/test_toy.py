@@ -1,8 +1,9 @@
 """The worked example cell by cell, the sums by hand, and how generation ends."""
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
-from support.explorer import served
+from support.explorer import calculated, served
 
 import nextoken
 from nextoken.sampling import softmax
@@ -22,8 +23,9 @@ def test_every_cell_of_the_toy_and_its_arithmetic(visit, toy_url, toy):
     reader.shows(".head-cells .tinted:not(.input)", toy.weights["W_U"])
     reader.shows(".head-cells tfoot td", LOGITS)
     reader(".head-cells .tinted:not(.input)").nth(4 * 7 + 3).hover()
-    reader.shows(".head-cells .term", trace["blocks.2.hook_resid_post"][1, 4] * toy.weights["W_U"][4, 3])
-    assert reader.text(".head-cells .sum").startswith("a: (−0.6471) × ")
+    term = trace["blocks.2.hook_resid_post"][1, 4] * toy.weights["W_U"][4, 3]
+    assert calculated(reader.text(".head-cells .term")) == pytest.approx(term, abs=1e-4)
+    assert calculated(reader.text(".head-cells .sum")) == LOGITS[3]
     assert "not tied" in reader.text(".tying")
 
     reader.press("Block 1")
@@ -33,7 +35,7 @@ def test_every_cell_of_the_toy_and_its_arithmetic(visit, toy_url, toy):
         reader.shows(".inner .tinted:not(.input)", weights)
         vector, results = (
             np.array([float(text.replace("−", "-")) for text in reader.texts(f".inner {cells}")])
-            for cells in (".input", "tfoot td")
+            for cells in (".input", "tfoot tr:first-child td")
         )
         np.testing.assert_allclose(vector @ weights, results, atol=5e-3)
 

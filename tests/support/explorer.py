@@ -3,6 +3,7 @@
 import re
 import threading
 from contextlib import contextmanager
+from decimal import Decimal
 from urllib.parse import urlencode
 
 import numpy as np
@@ -123,6 +124,22 @@ class Reader:
     def line(self):
         """The generated tokens that lead to the step on show."""
         return self.texts(".node.taken .spelling")
+
+
+def figure(text):
+    """A number as the page writes it in either language, if it has decimals."""
+    return Decimal(re.sub(r"[.,](?=.*[.,])", "", text.strip()).replace(",", ".").replace("−", "-"))
+
+
+def calculated(line):
+    """The result of a printed line of arithmetic, once a decimal calculator agrees: wholly after =, to its places after ≈."""
+    left, sign, right = re.split(" ([=≈]) ", line.rpartition(": ")[2].strip())
+    left = re.sub(r"√(\d+)", r"√(\1)", left)
+    left = re.sub(r"\d[\d.,]*", lambda number: f"D('{figure(number[0])}')", left)
+    code = left.translate(str.maketrans({"×": "*", "÷": "/", "−": "-", "²": "**2", "√": "D.sqrt"}))
+    value, shown = eval(code, {"D": Decimal}), figure(right)
+    assert abs(value - shown) <= (0 if sign == "=" else Decimal(5).scaleb(shown.as_tuple().exponent - 1)), line
+    return float(shown)
 
 
 def assert_shown(texts, expected):

@@ -20,7 +20,15 @@ START = Hand(
 
 
 def hand(_: Lab, question: HandStep) -> Answer:
-    logits = (np.array(question.vector) @ np.array(question.matrix)).astype(np.float32)
+    logits = np.array(question.vector) @ np.array(question.matrix)
+    relative = (logits - logits.max()).astype(np.float32)  # so that large logits keep their differences
     sampling = question.sampling.model_copy(update={"logit_bias": {}}).resolve()  # its ids are the model's
-    choice = Sampler(sampling, [], len(WORDS)).explain(logits)
-    return {"logits": logits.tolist(), "probs": softmax(logits).tolist(), "chosen": choice.token, "draw": choice.draw}
+    choice = Sampler(sampling, [], len(WORDS)).explain(relative)
+    return {
+        "logits": logits.tolist(),
+        "probs": softmax(relative).tolist(),
+        "final": choice.final.tolist(),
+        "edges": [0, *choice.final.cumsum(dtype=np.float64).tolist()],  # where each word's stretch of [0, 1) starts
+        "chosen": choice.token,
+        "draw": choice.draw,
+    }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from nextoken.explorer.questions import Step, Why
 from nextoken.prediction import Prediction, leaders, rank
 from nextoken.probes.words import word_of
 from nextoken.request import token_ids
-from nextoken.sampling import softmax
+from nextoken.sampling import Choice, Cut, softmax
 
 LISTED = 10
 PARTS = 7
@@ -42,7 +42,7 @@ def step(lab: Lab, question: Step) -> Answer:
         "candidates": sorted(candidates, key=lambda one: one["rank"]),
         "chosen": prediction.token,
         "rest": rest | {"count": size - len(listed)},
-        "cuts": [{"name": cut.name, "kept": len(cut.kept), "mass": cut.mass} for cut in choice.cuts],
+        "cuts": [_cut(choice, cut) for cut in choice.cuts],
         "penalised": len(set(question.ids)),
         "draw": choice.draw,
         "segments": list(_segments(prediction, listed)),
@@ -61,6 +61,20 @@ def candidate(prediction: Prediction, token: int) -> Answer:
         "decided": prediction.decision.by if token == prediction.token else "you",
         "end": token in tokenizer.end_ids,
     }
+
+
+def _cut(choice: Choice, cut: Cut) -> Answer:
+    """`share` is of what reached the filter, which is the total that top-p itself counts from."""
+    kept = choice.tempered[cut.kept].sum(dtype=np.float64).item()
+    return {"name": cut.name, "kept": len(cut.kept), "share": cut.mass / (cut.mass + kept)}
+
+
+def _pushed_out(prediction: Prediction, token: int) -> bool:
+    """Whether a token has no chance, and would have one without the penalties."""
+    if prediction.final[token] or prediction.choice.scores[token] >= prediction.logits[token]:
+        return False
+    free = replace(prediction.sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, logit_bias={})
+    return bool(Prediction.of(prediction.ids, prediction.logits, free, prediction.tokenizer).final[token])
 
 
 def _segments(prediction: Prediction, listed: set[int]) -> Iterator[Answer]:
@@ -92,6 +106,7 @@ def why(lab: Lab, question: Why) -> Answer:
         "chosen": candidate(prediction, prediction.token),
         "rival": candidate(prediction, rival),
         "pieces": word.tokens,
+        "pushed_out": _pushed_out(prediction, rival),
         "sampled": prediction.choice.draw is not None,
     }
     if rival == prediction.token:

@@ -6,6 +6,7 @@ import numpy as np
 
 from nextoken.arrays import Floats
 from nextoken.errors import OptionError
+from nextoken.explorer import toy_steps
 from nextoken.explorer.lab import Answer, Lab, packed, switched_off
 from nextoken.explorer.questions import ALL_HEADS_TOKENS, Maps, Pass, Token
 from nextoken.prediction import leaders
@@ -17,15 +18,6 @@ from nextoken.sampling import softmax
 NEIGHBOURS = 8
 HEAD_ROWS = 7  # all of the toy's
 ATTENTION_ROWS = 256  # traced at a time, since a trace holds every head of the layer
-
-_TOY_PRODUCTS = {  # a matrix: what goes into it, and what comes out
-    "attn.W_Q": ("hook_resid_pre", "attn.hook_q"),
-    "attn.W_K": ("hook_resid_pre", "attn.hook_k"),
-    "attn.W_V": ("hook_resid_pre", "attn.hook_v"),
-    "attn.W_O": ("attn.hook_z", "hook_attn_out"),
-    "mlp.W_in": ("hook_resid_mid", "mlp.hook_pre"),
-    "mlp.W_out": ("mlp.hook_post", "hook_mlp_out"),
-}
 
 
 def token(lab: Lab, question: Token) -> Answer:
@@ -96,7 +88,7 @@ def inside(lab: Lab, question: Pass) -> Answer:
         "pushes": pushes,
         "hidden": packed(_hidden(lab, trace)),
         "rows": list(map(row, best)),
-        "products": list(_toy_products(lab, trace)) if lab.is_toy else None,
+        "blocks": toy_steps.blocks(lab, question) if lab.is_toy else None,
     }
 
 
@@ -126,14 +118,3 @@ def _hidden(lab: Lab, trace: Trace) -> Floats:
         if name in weights:
             hidden = apply(hidden, weights[name])
     return hidden
-
-
-def _toy_products(lab: Lab, trace: Trace) -> Iterator[Answer]:
-    for layer in range(len(lab.model.architecture.blocks)):
-        products = {}
-        for name, hooks in _TOY_PRODUCTS.items():
-            vector, results = (trace[f"blocks.{layer}.{hook}"][-1].ravel() for hook in hooks)
-            matrix = lab.model.weights[f"blocks.{layer}.{name}"].reshape(len(vector), len(results))
-            arrays = {"vector": vector, "matrix": matrix, "results": results}
-            products[name.partition(".")[2]] = {key: x.astype(float).round(6).tolist() for key, x in arrays.items()}
-        yield products

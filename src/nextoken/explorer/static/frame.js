@@ -9,7 +9,7 @@ import { theme } from "./paint.js";
 import { recording } from "./recorded.js";
 import { currentStage, inSight, reveal, STAGES, section } from "./stages/index.js";
 import { lineTo, ROOT, state, update } from "./state.js";
-import { generated, segmented, visible } from "./widgets.js";
+import { generated, headsOff, segmented, visible } from "./widgets.js";
 
 const TAIL = 48; // tokens of the text that the bar holds
 
@@ -25,6 +25,7 @@ export function frame() {
         ".dock",
         { "aria-busy": (stale || state.working > 0) && !state.failure },
         h(".dock-row", {}, sentence(step, stale), transport()),
+        headsOff("p"),
         alert(),
       ),
       h(

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { number, percent, t } from "./language.js";
 import { reveal } from "./stages/index.js";
 import { pass } from "./state.js";
-import { meter, plain, strip, tint, token } from "./widgets.js";
+import { headsOff, meter, plain, strip, tint, token } from "./widgets.js";
 
 const RIVALS = 6; // shown beside the chosen token
 
@@ -49,5 +49,6 @@ export function overview(step) {
     lane("blocks", 3, rows.map(changes)),
     lane("scores", 4, h("p.note", {}, t("scores.hidden")), strip(floats(hidden), t("scores.hidden"))),
     lane("choice", 5, shown.map(candidate)),
+    headsOff("p"),
   );
 }

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { number, percent, say, t } from "./language.js";
 import { paintVector, theme } from "./paint.js";
+import { state } from "./state.js";
 
 const NAMED = { "\n": "↵", "\t": "⇥", "\r": "\\r" };
 
@@ -45,6 +46,13 @@ export function card(name, title, ...content) {
 }
 
 export const note = (...content) => h("p.note", {}, content);
+
+/** Which heads are off, wherever numbers that depend on them are shown. */
+export function headsOff(selector) {
+  const { off } = state.settings;
+  const tip = off.map(([layer, head]) => t("heads.off", { name: t("head.name", { layer, head }) })).join(" · ");
+  return off.length > 0 && h(selector, { class: "heads-off", tip }, t("heads.count", { count: off.length }));
+}
 
 export function more(key, ...content) {
   return h("details", {}, h("summary", {}, t(`${key}.ask`)), h("p", {}, say(`${key}.answer`)), content);

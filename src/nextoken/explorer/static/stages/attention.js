@@ -112,15 +112,19 @@ function layerPicker() {
   );
 }
 
+const isOff = (head) => state.settings.off.some((pair) => pair[0] === state.layer && pair[1] === head);
+
 function headPicker(count, found, span) {
   const button = (_, head) => {
     const rows = found?.maps.size > 1 && found.maps.get(head);
+    const name = t("head.number", { head });
     const current = head === state.head;
     return h(
       "button",
       {
+        class: isOff(head) && "off",
         "aria-pressed": current,
-        "aria-label": t("head.number", { head }),
+        "aria-label": isOff(head) ? t("heads.off", { name }) : name,
         tabindex: current ? 0 : -1,
         onclick: () => change({ head }),
       },
@@ -151,6 +155,7 @@ export function attention() {
   return panel(
     rows ? map(found.tokens, rows, span) : found === null && h("p.aside", {}, t("not-saved")),
     headPicker(heads, found, span),
+    isOff(state.head) && h("p.aside.off", {}, t("attention.off")),
     rows?.at(-1) && reading(found.tokens, rows.at(-1)),
     rows && !rows[0] && note(t("attention.partial")),
     window && note(t("attention.window", { window })),

@@ -6,9 +6,10 @@ import { percent, say, t } from "../language.js";
 import { pass, state } from "../state.js";
 import { bar, card, more, note, plain, spelled, token } from "../widgets.js";
 import { attention } from "./attention.js";
+import { chosenOf } from "./choice.js";
 import { heads } from "./heads.js";
 
-function lens({ lens: layers, rows: [best] }) {
+function lens({ lens: layers, rows: [best] }, step) {
   const cell = ({ id, text, prob, winner }, layer) =>
     h(
       "li",
@@ -30,12 +31,15 @@ function lens({ lens: layers, rows: [best] }) {
   return card(
     "lens",
     t("lens.title"),
-    note(say("lens.note", { token: token(best.text, "chosen") })),
+    note(say("lens.note", { token: token(best.text, best.id === step.chosen && "chosen") })),
     h("ol", {}, layers.map(cell)),
   );
 }
 
-function guesses({ guesses: all }) {
+function guesses({ guesses: all }, step) {
+  const chosen = chosenOf(step);
+  const favourite = all.at(-1);
+  const overruled = favourite.id !== chosen.id;
   const column = ({ after, text, prob }, index) => {
     const last = index === all.length - 1;
     return h(
@@ -43,11 +47,22 @@ function guesses({ guesses: all }) {
       { class: last && "used" },
       token(after),
       h("span.arrow", { "aria-hidden": true }, "↓"),
-      token(text, last ? "chosen" : "unused"),
+      token(text, last && !overruled ? "chosen" : "unused"),
       h("span.figure", {}, percent(prob, 0)),
     );
   };
-  return card("guesses", t("last.title"), note(t("last.note")), h("ol", {}, all.map(column)));
+  const facts = {
+    favourite: token(favourite.text),
+    token: token(chosen.text, "chosen"),
+    who: t(`by.${chosen.decided}`),
+  };
+  return card(
+    "guesses",
+    t("last.title"),
+    note(t("last.note")),
+    h("ol", {}, all.map(column)),
+    overruled && h("p.verdict", {}, say("last.overruled", facts)),
+  );
 }
 
 function view(step) {
@@ -56,7 +71,7 @@ function view(step) {
   const without = layers.filter((layer) => !layer.heads).length;
   return [
     attention(),
-    inside && [heads(step, inside), lens(inside), guesses(inside)],
+    inside && [heads(step, inside), lens(inside, step), guesses(inside, step)],
     more(
       "blocks.more",
       h("p", {}, t(`layout.${layout}`)),

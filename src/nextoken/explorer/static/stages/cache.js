@@ -1,23 +1,27 @@
 // 7. The same tokens with the KV cache and without, timed by the engine.
 
+import { rounded, sum } from "../arithmetic.js";
 import { need } from "../data.js";
 import { h } from "../dom.js";
 import { number, t } from "../language.js";
 import { recording } from "../recorded.js";
-import { ROOT, state, stepRequest, update } from "../state.js";
+import { alike, ROOT, state, stepRequest, update } from "../state.js";
 import { card, meter, more, note, token } from "../widgets.js";
 
 const UNASKED = 64; // a prompt of up to this many tokens is measured as soon as the stage is in sight
 const COUNTED = 32;
 
-let asked = null; // {prompt, request}
+let asked = null; // {prompt, request, since}: `since` is the first turn with this prompt and these settings
 let turns = 0;
 
+const current = () => asked?.prompt === state.prompt && alike(asked.request, state.settings);
+
 function measure() {
-  asked = { prompt: state.prompt, request: { ...stepRequest(state.settings, ROOT), turn: ++turns } };
+  const request = { ...stepRequest(state.settings, ROOT), turn: ++turns };
+  asked = { prompt: state.prompt, request, since: current() ? asked.since : turns };
 }
 
-const total = (steps, key) => steps.reduce((sum, step) => sum + step[key], 0);
+const total = (steps, key) => sum(steps.map((step) => rounded(step[key], 1))); // of the figures as they are printed
 
 /** One cell for each position while they can be counted, and after that a bar for each kind. */
 function cells(kept, computed, longest) {
@@ -37,7 +41,7 @@ function side(name, steps, { longest, slowest }) {
         {},
         h("span.meter", {}, cells(length - positions, positions, longest), h("span.figure", {}, number(positions))),
       ),
-      h("td.time", {}, meter(number(ms, 1), ms / slowest, "neutral")),
+      h("td.time", {}, meter(number(rounded(ms, 1), 1), ms / slowest, "neutral")),
     );
   const heading = (key) => h("th", { scope: "col" }, t(key));
   return h(
@@ -63,7 +67,7 @@ function side(name, steps, { longest, slowest }) {
 function results({ on, off, same }) {
   if (!on.length) return note(t("stop.context"));
   const scales = { longest: on.at(-1).length, slowest: Math.max(...[...on, ...off].map(({ ms }) => ms)) };
-  const ratio = (key) => number(total(off, key) / total(on, key), 1);
+  const ratio = (key) => number(total(off, key) / Math.max(total(on, key), 0.1), 1);
   return [
     h(".pair", {}, side("on", on, scales), side("off", off, scales)),
     h(
@@ -83,9 +87,9 @@ function results({ on, off, same }) {
 }
 
 function view(_step, inSight) {
-  const current = () => asked?.prompt === state.prompt;
   if (!current() && (recording || (inSight && state.prompt.tokens.length <= UNASKED))) measure();
-  const found = current() && need("timing", asked.request);
+  const latest = current() && need("timing", asked.request);
+  const found = (recording || latest?.turn >= asked?.since) && latest;
   const done = found && (recording || found.turn === turns);
   const onclick = () => {
     measure();

@@ -1,6 +1,7 @@
 // 5. From logits to one token. The engine's sampler computes every bar; the sliders only ask it again.
 
 import { advance, canTake, setSampling } from "../actions.js";
+import { placesOfDraw, printed } from "../arithmetic.js";
 import { h } from "../dom.js";
 import { number, percent, say, t } from "../language.js";
 import { recording } from "../recorded.js";
@@ -24,7 +25,8 @@ function effect(name, step) {
   if (step.draw === null) return t(name === "temperature" && value === 0 ? "effect.frozen" : "effect.greedy");
   if (name === "temperature") return t(value < 1 ? "effect.sharper" : value > 1 ? "effect.flatter" : "effect.same");
   const cut = step.cuts.find((filter) => filter.name === name);
-  return cut ? t("effect.cut", { count: cut.kept, mass: percent(cut.mass) }) : t("effect.off");
+  if (!cut) return t("effect.off");
+  return t(cut === step.cuts[0] ? "effect.cut" : "effect.cut-more", { count: cut.kept, mass: percent(cut.share) });
 }
 
 function controls(step) {
@@ -133,12 +135,14 @@ function table(step) {
 function draw(step) {
   const chosen = token(chosenOf(step).text, "chosen");
   if (step.draw === null) return h("p.verdict", {}, say("choice.argmax", { token: chosen }));
+  const hit = step.segments.find(({ id }) => id === step.chosen);
+  const point = (value) => printed(value, placesOfDraw(step.draw, hit.start, hit.start + hit.width));
   const segment = ({ id, text, start, width, count }) => {
     const name = id === null ? t("choice.rest", { count }) : plain(text);
     const props = { class: [id === step.chosen && "chosen", id === null && "others"], vars: { start, width } };
     return h(
       "span.segment",
-      { ...props, tip: `${name}: ${number(start, 3)} – ${number(start + width, 3)}` },
+      { ...props, tip: `${name}: ${point(start)} – ${point(start + width)}` },
       id !== null && width > 0.04 && name,
     );
   };
@@ -150,7 +154,7 @@ function draw(step) {
       ".ruler",
       {},
       h(".segments", {}, step.segments.map(segment)),
-      h("span.needle", { vars: { at: step.draw } }, h("span", {}, number(step.draw, 3))),
+      h("span.needle", { vars: { at: step.draw } }, h("span", {}, point(step.draw))),
     ),
     h(
       ".row",
@@ -158,7 +162,7 @@ function draw(step) {
       h(
         "p.verdict",
         {},
-        say("choice.drawn", { draw: number(step.draw, 3), token: chosen, seed: String(state.settings.sampling.seed) }),
+        say("choice.drawn", { draw: point(step.draw), token: chosen, seed: String(state.settings.sampling.seed) }),
       ),
       !recording && h("button", { onclick: again }, t("choice.again")),
     ),

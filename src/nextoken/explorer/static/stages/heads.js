@@ -73,8 +73,8 @@ function prediction(step) {
 export function heads(step, inside) {
   const [best, second] = inside.rows;
   const legend = scale(
-    say("heads.for", { token: token(second.text) }),
-    say("heads.for", { token: token(best.text, "chosen") }),
+    say("heads.for", { token: token(second.text, second.id === step.chosen && "chosen") }),
+    say("heads.for", { token: token(best.text, best.id === step.chosen && "chosen") }),
     "diverging turned",
   );
   return card(

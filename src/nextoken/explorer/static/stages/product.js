@@ -1,7 +1,8 @@
 // A vector times a matrix, with every cell in view. Pointing at a cell spells out its part in the result.
 
+import { equals, operand, placesFor, placesOf, printed, rounded, sum, times } from "../arithmetic.js";
 import { h } from "../dom.js";
-import { number, t } from "../language.js";
+import { t } from "../language.js";
 import { update } from "../state.js";
 import { largestOf, roving, tint } from "../widgets.js";
 
@@ -15,30 +16,37 @@ function point(name, row, column) {
   return { onpointerenter: at, onfocus: at };
 }
 
-function arithmetic({ vector, matrix, results, labels, digits }, row, column) {
-  const factor = (value) => (value < 0 ? `(${number(value, digits)})` : number(value, digits));
-  const term = (value, index) => [
+/** Typed numbers are written in full. The model's have as many places as it takes to reach the engine's result. */
+function arithmetic({ vector, matrix, results, labels, digits, field, root }, row, column) {
+  const pairs = vector.map((value, index) => [value, matrix[index][column]]);
+  const total = (shown) => sum(pairs.map(([a, b]) => shown(a) * shown(b))) / Math.sqrt(root ?? 1);
+  const needed = placesFor(total, results[column], digits);
+  const places = (value) => (field ? placesOf(value) : needed);
+  const longest = (some) => Math.max(...some.map(([a, b]) => places(a) + places(b)));
+  const inFull = (value, some) => placesOf(rounded(value, longest(some)), 4);
+
+  const term = (pair, index) => [
     index > 0 && " + ",
-    h(index === row ? "mark" : "span", {}, `${factor(value)} × ${factor(matrix[index][column])}`),
+    h(index === row ? "mark" : "span", {}, pair.map((value) => operand(value, places(value))).join(" × ")),
   ];
-  const product = row !== null && vector[row] * matrix[row][column];
+  const value = total((one) => rounded(one, places(one)));
+  const shown = field ? inFull(value, pairs) : digits;
+  const left = root
+    ? ["(", pairs.map(term), `) ÷ √${root} ≈ `]
+    : [pairs.map(term), equals(value, longest(pairs), shown)];
+  const part = ([a, b]) => times([a, places(a)], [b, places(b)], field ? inFull(a * b, [[a, b]]) : 4);
   return h(
     ".arithmetic",
     {},
-    h("p.sum", {}, h("b", {}, labels[column]), ": ", vector.map(term), " = ", h("b", {}, number(results[column], 4))),
-    h(
-      "p.term",
-      {},
-      row === null
-        ? t("product.hint")
-        : `${factor(vector[row])} × ${factor(matrix[row][column])} = ${number(product, 4)}`,
-    ),
+    h("p.sum", {}, h("b", {}, labels[column]), ": ", left, h("b", {}, printed(value, shown))),
+    h("p.term", {}, row === null ? t("product.hint") : part(pairs[row])),
   );
 }
 
 /**
  * `matrix` has a row for each number of `vector` and a column for each result. `field(value, row, column)` makes
  * cells editable, with a null column for the vector. `below` are more rows: [label, a cell for each column].
+ * With `root`, each sum is divided by its square root.
  */
 export function product(name, table) {
   const { vector, matrix, results, labels, titles, digits, chosen, field, below = [] } = table;
@@ -52,7 +60,7 @@ export function product(name, table) {
     const look = tint(value, c === null ? 1.6 * largestOf(vector) : largest);
     look.class.push(c === null && "input", r === row && (c ?? column) === column && "pointed");
     if (field) return h("td", { ...look, onpointerenter: events.onpointerenter }, field(value, r, c, events.onfocus));
-    return h("td", { ...look, ...events, tabindex: r === (row ?? 0) && c === column ? 0 : -1 }, number(value, digits));
+    return h("td", { ...look, ...events, tabindex: r === (row ?? 0) && c === column ? 0 : -1 }, printed(value, digits));
   };
   const line = (value, r) =>
     h(
@@ -92,7 +100,7 @@ export function product(name, table) {
           ),
         ),
         h("tbody", {}, vector.map(line)),
-        h("tfoot", {}, [[titles[1], results.map((value) => number(value, digits))], ...below].map(footer)),
+        h("tfoot", {}, [[titles[1], results.map((value) => printed(value, digits))], ...below].map(footer)),
       ),
     ),
     arithmetic(table, row, column),

@@ -4,7 +4,7 @@ import { change, type } from "../actions.js";
 import { h } from "../dom.js";
 import { explain, t } from "../language.js";
 import { recording } from "../recorded.js";
-import { state, tokens } from "../state.js";
+import { state, textKey, tokens } from "../state.js";
 import { card, more, note, roving, segmented, showEnd, spelled } from "../widgets.js";
 
 export const selectedPosition = (count) => Math.min(state.position ?? count, count - 1);
@@ -77,8 +77,11 @@ function chips() {
   );
 }
 
+/** Whether the tokens are those of an earlier text, since what is typed could not be read. */
+const outdated = () => (state.refusal || state.failure) && textKey(state.prompt) !== textKey(state);
+
 export const prompt = {
   name: "prompt",
-  summary: () => t("prompt.count", { count: tokens().length }),
-  view: () => [editor(), state.prompt && chips(), more("prompt.more")],
+  summary: () => !outdated() && t("prompt.count", { count: tokens().length }),
+  view: () => [editor(), state.prompt && !outdated() && chips(), more("prompt.more")],
 };

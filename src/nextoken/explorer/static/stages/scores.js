@@ -1,21 +1,20 @@
 // 4. The last hidden state times the head gives a score for every token.
 
 import { floats } from "../api.js";
+import { times } from "../arithmetic.js";
 import { need } from "../data.js";
 import { h } from "../dom.js";
 import { number, percent, t } from "../language.js";
-import { pass, state, update } from "../state.js";
-import { card, more, note, plain, scale, segmented, strip, token } from "../widgets.js";
+import { pass, state } from "../state.js";
+import { card, more, note, plain, scale, strip, token } from "../widgets.js";
 import { product } from "./product.js";
-
-const opened = { layer: 0, matrix: "W_Q" };
+import { toyBlocks } from "./toy.js";
 
 function strips({ hidden: text, rows }) {
   const hidden = floats(text);
   const row = ({ text: spelling, weights: packed, logit }) => {
     const weights = floats(packed);
-    const term = (i) =>
-      `[${i}]  ${number(hidden[i], 3)} × ${number(weights[i], 3)} = ${number(hidden[i] * weights[i], 3)}`;
+    const term = (i) => `[${i}]  ${times([hidden[i], 4], [weights[i], 4], 4)}`;
     return h("li", {}, token(spelling), strip(weights, plain(spelling), term), h("span.figure", {}, number(logit, 2)));
   };
   const { vocabulary, width, logit_scale: factor } = state.model;
@@ -45,7 +44,7 @@ function strips({ hidden: text, rows }) {
   );
 }
 
-function cells({ hidden, rows, products }) {
+function cells({ hidden, rows, blocks }, step) {
   const words = rows.toSorted((a, b) => a.id - b.id);
   const vector = [...floats(hidden)];
   const head = product("head", {
@@ -55,44 +54,9 @@ function cells({ hidden, rows, products }) {
     labels: words.map(({ text }) => text.trim()),
     titles: [t("scores.hidden"), t("logit")],
     digits: 4,
-    chosen: rows[0].id,
+    chosen: step.chosen,
   });
-  const block = products[opened.layer];
-  const { vector: input, matrix, results } = block[opened.matrix];
-  const choose = (key) => (value) => {
-    opened[key] = value;
-    update();
-  };
-  const inner = card(
-    "inner",
-    t("scores.inner"),
-    h(
-      ".row",
-      {},
-      segmented(
-        t("block"),
-        opened.layer,
-        products.map((_, layer) => [layer, `${t("block")} ${layer}`]),
-        choose("layer"),
-      ),
-      segmented(
-        t("scores.matrix"),
-        opened.matrix,
-        Object.keys(block).map((name) => [name, name]),
-        choose("matrix"),
-      ),
-    ),
-    note(t(`matrix.${opened.matrix}`)),
-    product("inner", {
-      vector: input,
-      matrix,
-      results,
-      labels: results.map((_, i) => `[${i}]`),
-      titles: [t("scores.in"), t("scores.out")],
-      digits: 3,
-    }),
-  );
-  return [card("head-cells", null, head), inner];
+  return [card("head-cells", null, head), toyBlocks(blocks)];
 }
 
 function tying() {
@@ -106,9 +70,9 @@ function tying() {
   );
 }
 
-function view() {
+function view(step) {
   const inside = need("inside", pass());
-  return [inside && (inside.products ? cells(inside) : strips(inside)), tying(), more("scores.more")];
+  return [inside && (inside.blocks ? cells(inside, step) : strips(inside)), tying(), more("scores.more")];
 }
 
 export const scores = { name: "scores", summary: () => t("scores.summary", { count: state.model.vocabulary }), view };

@@ -1,9 +1,10 @@
 // "Why not this one?": what kept a rival out, and which parts of the model made the gap between the two logits.
 
 import { change } from "../actions.js";
+import { operand, placesFor, printed, rounded, sum } from "../arithmetic.js";
 import { need } from "../data.js";
 import { h } from "../dom.js";
-import { number, percent, say, signed, t } from "../language.js";
+import { percent, say, signed, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { state, stepRequest } from "../state.js";
 import { bar, card, largestOf, note, spelled, token } from "../widgets.js";
@@ -13,9 +14,9 @@ export function askWhy(rival, scroll = false) {
   if (scroll) document.querySelector(".card.why").scrollIntoView({ block: "center" });
 }
 
-function reason({ chosen, rival, sampled }) {
+function reason({ chosen, rival, sampled, pushed_out: pushedOut }) {
   if (rival.id === chosen.id) return "why.same";
-  if (rival.cut) return "why.cut";
+  if (rival.cut) return pushedOut ? "why.pushed-out" : "why.cut";
   if (sampled) return "why.unlucky";
   return rival.logit > chosen.logit ? "why.penalised" : "why.lower";
 }
@@ -23,15 +24,18 @@ function reason({ chosen, rival, sampled }) {
 function parts({ chosen, rival, parts: all, others }) {
   const named = all.map((part) => [t(`part.${part.kind}`, part), part.value]);
   if (others.count) named.push([t("why.others", others), others.value]);
+  const gap = rounded(chosen.logit - rival.logit, 2);
+  const places = placesFor((shown) => shown(chosen.logit) - shown(rival.logit), gap, 2);
+  const rounding = rounded(gap - sum(named.map(([, value]) => rounded(value, 2))), 2);
   const largest = largestOf(named.map(([, value]) => value)) || 1;
-  const row = ([name, value]) =>
+  const row = ([name, value, kind]) =>
     h(
       "li",
-      {},
+      { class: kind },
       h("span", {}, name),
       bar(-value / largest, "against"),
       bar(value / largest, "chosen"),
-      h("span.figure", {}, signed(value)),
+      h("span.figure", {}, signed(rounded(value, 2))),
     );
   const side = (candidate) =>
     h("span.side", {}, say("heads.for", { token: token(candidate.text, candidate === chosen && "chosen") }));
@@ -40,12 +44,13 @@ function parts({ chosen, rival, parts: all, others }) {
     {},
     h("li.sides", {}, h("span"), side(rival), side(chosen), h("span")),
     named.map(row),
+    rounding !== 0 && row([t("why.rounding"), rounding, "rounding"]),
     h(
       "li.total",
       {},
       h("span", {}, t("why.total")),
-      h("span.sum", {}, `${number(chosen.logit, 2)} − ${number(rival.logit, 2)}`),
-      h("span.figure", {}, signed(chosen.logit - rival.logit)),
+      h("span.sum", {}, `${printed(chosen.logit, places)} − ${operand(rival.logit, places)}`),
+      h("span.figure", {}, signed(gap)),
     ),
   );
 }
