@@ -5,9 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
-from support.explorer import served
 
-import nextoken
 from bench.browser import explorer
 from nextoken.explorer.export import files
 from nextoken.explorer.questions import PROMPT_CHARACTERS

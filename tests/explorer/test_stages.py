@@ -6,6 +6,10 @@ from playwright.sync_api import expect
 from support.explorer import COFFEE, assert_shown, calculated, served, spelled
 
 import nextoken
+from nextoken.explorer.opening import EXAMPLES
+from nextoken.explorer.questions import REPLY_TOKENS
+
+BEES, CAT = "What do bees make? Answer in one sentence.", "Translate to English: El gato es negro."
 
 
 @pytest.fixture(scope="module")
@@ -26,19 +30,34 @@ def spell(model, ids):
 def test_a_prompt_becomes_tokens_and_ids(visit, url, model):
     reader = visit(url).go("prompt")
     assert reader("textarea").input_value() == COFFEE
-    assert reader.texts(".pill") == ["Explain RAG", COFFEE, "el perro come"]
+    assert reader.texts(".pill") == [COFFEE, BEES, CAT]
     assert reader.texts(".chip .spelling") == spell(model, model.encode(COFFEE))
 
     def shows(ids):
         expect(reader(".chip .id")).to_have_text(list(map(str, ids)), timeout=60_000)
 
     shows(model.encode(COFFEE))
-    reader.press("Explain RAG")
-    shows(model.chat_prompt("Explain RAG"))
+    reader.press(BEES)
+    shows(model.chat_prompt(BEES))
     reader.press("Raw text")
-    shows(model.encode("Explain RAG"))
+    shows(model.encode(BEES))
     reader("textarea").fill("¿Qué come\nel 🐕?")
     shows(model.encode("¿Qué come\nel 🐕?"))
+
+
+def test_every_example_ends_by_itself_and_makes_sense(model):
+    for example, phrase in zip(EXAMPLES, ("forgot about it", "honey", "The cat is black."), strict=True):
+        reply = (model.chat if example.chat else model.generate)(example.text, max_tokens=REPLY_TOKENS)
+        assert (reply.stopped_by, phrase in reply.text) == ("end token", True), reply.text
+
+
+def test_a_chat_example_plays_to_its_end(visit, url, model, language):
+    reader = visit(url, lang=language)
+    reader.press(CAT)
+    expect(reader(".chip")).to_have_count(len(model.chat_prompt(CAT)), timeout=60_000)
+    reader.go("loop").click(".icon.play")
+    expect(reader(".stop-reason")).to_contain_text({"en": "end token", "es": "token de fin"}[language], timeout=90_000)
+    assert "".join(reader.line()[:-1]) == spelled("The cat is black.")
 
 
 def test_a_token_becomes_a_vector_with_neighbours(visit, url, model):

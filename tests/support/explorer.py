@@ -132,7 +132,7 @@ def figure(text):
 
 
 def calculated(line):
-    """The result of a printed line of arithmetic, once a decimal calculator agrees: wholly after =, to its places after ≈."""
+    """A printed line's result, once a decimal calculator agrees: wholly after =, and to its places after ≈."""
     left, sign, right = re.split(" ([=≈]) ", line.rpartition(": ")[2].strip())
     left = re.sub(r"√(\d+)", r"√(\1)", left)
     left = re.sub(r"\d[\d.,]*", lambda number: f"D('{figure(number[0])}')", left)

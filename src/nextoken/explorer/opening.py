@@ -7,7 +7,13 @@ from nextoken.explorer.lab import Answer, Lab
 from nextoken.explorer.questions import Choosing, Typed
 from nextoken.sampling import Sampling
 
-EXAMPLES = (("Explain RAG", True), ("I made coffee this morning and completely", False), (by_hand.TEXT, False))
+# The default model answers each of these sensibly and ends by itself. The page opens on the first.
+EXAMPLES = (
+    Typed(text="I made coffee this morning and completely", chat=False),
+    Typed(text="What do bees make? Answer in one sentence.", chat=True),
+    Typed(text="Translate to English: El gato es negro.", chat=True),
+)
+TOY_EXAMPLES = (Typed(text="Explain RAG", chat=False),)
 
 _MIXERS = {ShortConvolution: "conv", GatedDelta: "delta"}
 _FACTS = ("width", "context", "parameters", "tied", "backend", "precision", "cache_bytes_per_token")
@@ -15,7 +21,7 @@ _FACTS = ("width", "context", "parameters", "tied", "backend", "precision", "cac
 
 def describe(lab: Lab) -> Answer:
     model, shape, info = lab.model, lab.model.architecture, lab.model.info()
-    examples = [Typed(text=text, chat=chat and info["chat_template"]) for text, chat in EXAMPLES]
+    examples = [one for one in (TOY_EXAMPLES if lab.is_toy else EXAMPLES) if info["chat_template"] or not one.chat]
     rotary = any(isinstance(block.mixer, Attention) and block.mixer.rotary for block in shape.blocks)
     sampling = Choosing.showing(Sampling.resolve(model.request.default_penalty))
     return {name: info[name] for name in _FACTS} | {
@@ -36,8 +42,7 @@ def describe(lab: Lab) -> Answer:
             "nodes": questions.TREE_NODES,
             "all_heads": questions.ALL_HEADS_TOKENS,
         },
-        "examples": [typed.model_dump() | {"usable": not _unknown_word(lab, typed.text)} for typed in examples],
-        "opening": examples[0 if lab.is_toy else 1].model_dump(),
+        "examples": [typed.model_dump() for typed in examples],
         "settings": {"sampling": sampling.model_dump(), "off": []},
         "hand": {"text": by_hand.TEXT, "words": by_hand.WORDS, **by_hand.START.model_dump()},
     }

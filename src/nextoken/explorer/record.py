@@ -100,7 +100,8 @@ class _Row(NamedTuple):
 
 def _affordable(lasts: list[_Row], heads: int) -> set[_Row]:
     """The rows that fit in the file: the last of each pass, and then the rest of each map from the bottom up."""
-    rows, room = set(), ATTENTION_WEIGHTS
+    rows: set[_Row] = set()
+    room = ATTENTION_WEIGHTS
     for row in chain(lasts, *(last.upwards() for last in lasts)):
         if row not in rows:
             if (room := room - heads * row.length) < 0 and rows:

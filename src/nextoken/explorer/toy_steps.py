@@ -20,7 +20,7 @@ def _block(lab: Lab, trace: Trace, cached: Trace, layer: int) -> Answer:
     prefix = f"blocks.{layer}."
 
     def last(hook: str) -> Array:
-        return trace[prefix + hook][-1].ravel()
+        return np.ravel(trace[prefix + hook][-1])
 
     def product(name: str, before: str, after: str) -> Answer:
         vector, results = last(before), last(after)

@@ -97,14 +97,14 @@ function checkModel(fields) {
 }
 
 function readRun(fields) {
-  const { opening, chat, settings, hand } = state.model;
+  const { examples, chat, settings, hand } = state.model;
   const read = {
     nodes: readTree(fields),
     settings: readSettings(fields.get("set")),
     hand: readHand(fields.get("hand")),
   };
   const run = {
-    ...(fields.has("text") ? { text: fields.get("text"), chat: chat && fields.has("chat") } : opening),
+    ...(fields.has("text") ? { text: fields.get("text"), chat: chat && fields.has("chat") } : examples[0]),
     nodes: read.nodes,
     settings: read.settings ?? settings,
     hand: read.hand ?? { vector: hand.vector, matrix: hand.matrix },

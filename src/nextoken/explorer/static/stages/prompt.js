@@ -15,12 +15,8 @@ function editor() {
     [false, t("prompt.raw")],
     [true, t("prompt.chat"), !model.chat],
   ];
-  const example = ({ usable, ...typed }) =>
-    h(
-      "button.pill",
-      { disabled: !usable, "aria-pressed": typed.text === text, onclick: () => type(typed, 0) },
-      typed.text,
-    );
+  const example = (typed) =>
+    h("button.pill", { "aria-pressed": typed.text === text, onclick: () => type(typed, 0) }, typed.text);
   return card(
     "editor",
     null,
