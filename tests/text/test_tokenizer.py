@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tokenizers
 
 from nextoken import CheckpointError, OptionError, PromptError
 from nextoken.text import Tokenizer
@@ -132,3 +133,23 @@ def test_a_damaged_file_is_named(save, name, content):
 def test_a_missing_tokenizer_is_named(tmp_path):
     with pytest.raises(CheckpointError, match=r"no tokenizer\.json"):
         Tokenizer.from_folder(tmp_path)
+
+
+def test_skipped_ids_count_towards_the_size():
+    tokenizer = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 7})))
+    assert (tokenizer.size, tokenizer.decode([7])) == (8, "b")
+
+
+def test_a_panic_in_the_library_is_a_prompt_error():
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("(a+)+(?=c)"), "isolated")
+    inner.decoder = tokenizers.decoders.Strip("a", 1, 1)
+    inner.add_special_tokens(["<end>"])
+    tokenizer, text = Tokenizer(inner, chat_template="{{ messages[0].content }}"), "a" * 40 + "bc"
+    for call in (
+        lambda: tokenizer.encode(text),
+        lambda: tokenizer.chat_prompt(f"<end>{text}"),
+        lambda: tokenizer.decode([0]),
+    ):
+        with pytest.raises(PromptError, match="The tokenizer cannot"):
+            call()

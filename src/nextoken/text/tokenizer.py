@@ -10,7 +10,7 @@ from typing import Any, Self
 import tokenizers
 
 from nextoken.errors import OptionError, PromptError
-from nextoken.text.files import read_tokenizer
+from nextoken.text.files import library_errors, read_tokenizer
 from nextoken.text.literal import LiteralText
 from nextoken.text.messages import check_messages, check_text, check_tools, plain
 
@@ -48,7 +48,7 @@ class Tokenizer:
         self.tool_template = tool_template
         self.special_tokens = dict(special_tokens or {})
         self._added = inner.get_added_tokens_decoder()
-        self.size: int = max(inner.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
+        self.size: int = max(_model_size(inner), max(self._added, default=-1) + 1)
 
         special = {id: token for id, token in self._added.items() if token.special}
         usual_ends = [id for id, token in special.items() if token.content in _USUAL_END_TOKENS]
@@ -109,7 +109,8 @@ class Tokenizer:
         for id in ids:
             if not hasattr(id, "__index__") or not 0 <= id < self.size:
                 raise PromptError(f"{id} is not a token id: the vocabulary has {self.size} tokens, numbered from 0.")
-        text: str = self.inner.decode(ids, skip_special_tokens=False)
+        with library_errors(lambda error: PromptError(f"The tokenizer cannot decode these ids: {error}")):
+            text: str = self.inner.decode(ids, skip_special_tokens=False)
         return text
 
     def token_bytes(self, id: int, first: bool = False) -> bytes:
@@ -143,20 +144,25 @@ class Tokenizer:
         defaults = {"add_generation_prompt": True, "documents": None, **self.special_tokens}
         text, marks = self._literal.render(given, template, lambda values: render(template, defaults | values))
         text = check_text(text, "The chat template's output")
-        return (
-            self._literal.encode(_within_limit(text), marks) if marks else self._encode(text, add_special_tokens=False)
-        )
+        return self._encode(text, add_special_tokens=False, marks=marks)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        _within_limit(text)
-        try:  # the batch call skips the offsets, and lets other threads run
+    def _encode(self, text: str, add_special_tokens: bool, marks: Mapping[str, str] | None = None) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise PromptError(
+                f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it up."
+            )
+        with library_errors(lambda error: self._unencodable(text, error)):
+            if marks:
+                return self._literal.encode(text, marks)
+            # The batch call skips the offsets, and lets other threads run.
             return list(self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        except Exception as error:  # the library raises nothing narrower
-            unknown = [word for word in text.split() if self.inner.token_to_id(word) is None]
-            if unknown and isinstance(self.inner.model, tokenizers.models.WordLevel):
-                words = " ".join(self.inner.id_to_token(id) or "" for id in range(min(self.size, 100)))
-                raise PromptError(f"{unknown[0]!r:.80} is not in the vocabulary. Use these words: {words}") from None
-            raise PromptError(f"The tokenizer cannot encode this text: {error}") from None
+
+    def _unencodable(self, text: str, error: BaseException) -> PromptError:
+        unknown = [word for word in text.split() if self.inner.token_to_id(word) is None]
+        if unknown and isinstance(self.inner.model, tokenizers.models.WordLevel):
+            words = " ".join(self.inner.id_to_token(id) or "" for id in range(min(self.size, 100)))
+            return PromptError(f"{unknown[0]!r:.80} is not in the vocabulary. Use these words: {words}")
+        return PromptError(f"The tokenizer cannot encode this text: {error}")
 
     @cached_property
     def _decoder(self) -> str:
@@ -179,7 +185,9 @@ class Tokenizer:
         return (alone if first else self.decode([id, id])[len(alone) :]).encode()
 
 
-def _within_limit(text: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        raise PromptError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it up.")
-    return text
+def _model_size(inner: tokenizers.Tokenizer) -> int:
+    """One more than the highest id. The library gives a count, which is less where ids are skipped."""
+    count: int = inner.get_vocab_size(with_added_tokens=False)
+    if count and (inner.model.id_to_token(count - 1) is None or inner.model.id_to_token(count) is not None):
+        count = max(inner.get_vocab(with_added_tokens=False).values()) + 1
+    return count
