@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from numbers import Integral
+from operator import eq
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nextoken.engine import Engine, Request
-from nextoken.errors import OptionError, PromptError
+from nextoken.errors import NextokenError, OptionError, PromptError
 from nextoken.patches import AffinePatch, PatchFunction
 from nextoken.sampling import Sampling
 from nextoken.text.messages import check_tools
@@ -175,6 +177,18 @@ class RequestMaker:
         )
         request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
         return request
+
+    @cached_property
+    def turn_end(self) -> tuple[int, ...]:
+        """The first tokens that the chat template writes after a reply. They need not include an end token."""
+        question = {"role": "user", "content": "Why?"}
+        chats = ([question, {"role": "assistant", "content": reply}, question] for reply in ("yes", "no"))
+        try:
+            first, second = map(self.engine.tokenizer.chat_prompt, chats)
+        except NextokenError:  # the template takes no such conversation
+            return ()
+        alike = sum(1 for _ in takewhile(bool, map(eq, reversed(first), reversed(second))))
+        return tuple(first[len(first) - alike :][:3])
 
     def _grammar(self, json_schema: Any, regex: str | None, offer: "Tools | None") -> "Grammar":
         from nextoken.structured.grammar import json_rule, regex_rule

@@ -7,6 +7,7 @@ import pytest
 from support.ledger import HOOK, Ledger, engine_on, reply_to, request, run
 
 import nextoken
+from nextoken.engine import Caller
 from nextoken.errors import CapacityError
 
 KINDS = {
@@ -25,7 +26,7 @@ def _windows(rng):
 class Client:
     """One random request, and what its observers saw."""
 
-    def __init__(self, rng, engine, texts):
+    def __init__(self, rng, engine, texts, callers):
         stem = rng.choice(texts)
         stem = stem[: rng.choice([len(stem), len(stem), rng.randrange(len(stem) + 1), 64, 128])]
         self.prompt = (stem + [rng.randrange(7) for _ in range(rng.choice([0, 1, 1, 5, 40, 150]))])[:400] or [0]
@@ -41,6 +42,8 @@ class Client:
             "tapped": {"taps": (HOOK,), "taps_from": self.first, "on_taps": self._taps},
             "patched": {"patches": {HOOK: self._patch}},
         }[self.kind]
+        options |= {"caller": rng.choice(callers), "guarded": rng.random() < 0.3}
+        options["cache_salt"] = rng.choice([None] * 5 + ["salt"])
         self.sequence = engine.submit(request(self.prompt, count, **options))
 
     def _logits(self, start, rows):
@@ -91,11 +94,12 @@ def test_random_traffic(kind):
         ledger = Ledger(**KINDS[kind](rng), chunk=rng.choice([7, 64, 100, 256]), drafts=rng.random() < 0.3)
         engine = engine_on(ledger, idle=rng.choice([0, 6, 10**6]), speculate=rng.random() < 0.7)
         clients, texts, arrivals, rate = [], [[]], 14, rng.choice([0.02, 0.2, 0.9])
+        callers = rng.choices([None, Caller(), Caller()], k=4)
         for _ in range(20_000):
             if arrivals and (rng.random() < rate or not engine.busy):
                 arrivals -= 1
                 try:
-                    clients.append(Client(rng, engine, texts))
+                    clients.append(Client(rng, engine, texts, callers))
                 except CapacityError:
                     continue
             if clients and rng.random() < 0.02:

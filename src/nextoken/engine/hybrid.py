@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from nextoken.backends.base import GONE, PAGE, Backend, pages_for
 from nextoken.backends.budget import window_span
-from nextoken.engine.pages import Match, PagePool, PageTable
-from nextoken.engine.prefixes import Prefix, Shelf
+from nextoken.engine.pages import PagePool, PageTable
+from nextoken.engine.prefixes import Match, Shelf
 
 # Landmarks before a prompt's end, as (tokens back at least, multiple of). A chat template may write the start of the
 # reply differently in the next turn; a second question about one document parts from the first a little earlier.
 _BEFORE_THE_END = ((16, PAGE), (128, 4 * PAGE))
 _LEAST_KEPT_STATES = 8
+_MOST_SEQUELS = 1024  # remembered for one piece, which may stay in use for ever
 
 
 class HybridPool(PagePool):
@@ -38,7 +39,8 @@ class HybridPool(PagePool):
         if self.states.size and not self.states.available:
             return None
         seen = self.longest(reusable, table.salt)
-        match = next(filter(self._resumable, self._shorter(seen, table.guarded)), Match([], 0))
+        places = self._shorter(seen, guarded=table.guard is not None)
+        match = next((place for place in places if self._resumable(table, place)), Match([], 0))
         if not self._fits(match, positions, spare):
             return None
         if self._window:
@@ -74,7 +76,7 @@ class HybridPool(PagePool):
         if table.state is not None and computed in table.landmarks and self.states.available:
             snapshot = self.states.take()
             self.states.copy(table.state, snapshot)
-            self._leave_state(table.shared[-1], snapshot)
+            self._leave_state(table, snapshot)
         if self._window and not table.whole:
             if computed:
                 self._let_go(table, self._first_seen(computed))
@@ -102,11 +104,17 @@ class HybridPool(PagePool):
             if before[pages - 1] in (self.states if self.states.size else self.windows).filed:
                 yield Match(before[:pages], pages * PAGE)
 
-    def _resumable(self, match: Match) -> bool:
-        if self.states.size and not (match.ends_page and match.path[-1] in self.states.filed):
+    def _resumable(self, table: PageTable, match: Match) -> bool:
+        def kept(shelf: Shelf, index: int) -> bool:
+            node, end = match.path[index], (index + 1) * PAGE
+            if table.guard and end <= match.length:
+                return node in shelf.sequels and table.guard.sequel(end) in shelf.sequels[node]
+            return node in shelf.filed
+
+        if self.states.size and not (match.ends_page and kept(self.states, len(match.path) - 1)):
             return False
-        window = match.path[self._first_seen(match.length) :] if self._window else []
-        return all(node in self.windows.filed for node in window)
+        window = range(self._first_seen(match.length), len(match.path)) if self._window else ()
+        return all(kept(self.windows, index) for index in window)
 
     def _resume_window(self, table: PageTable, match: Match) -> None:
         first, full = self._first_seen(match.length), match.length // PAGE
@@ -127,18 +135,18 @@ class HybridPool(PagePool):
                     self._file_window_page(table, index)
             self._let_go(table, len(table.window_pages))
         if table.state is not None and table.public and computed:
-            self._leave_state(table.shared[-1], table.state)
+            self._leave_state(table, table.state)
         elif table.state is not None:
             self.states.free.append(table.state)
         table.window_pages, table.state, table.landmarks = [], None, ()
         super()._release(table, computed)
 
-    def _leave_state(self, node: Prefix, state: int) -> None:
-        self.states.file(node, state)
-        self.states.drop(node)
+    def _leave_state(self, table: PageTable, state: int) -> None:
+        _file(self.states, table, len(table.shared) - 1, state)
+        self.states.drop(table.shared[-1])
 
     def _file_window_page(self, table: PageTable, index: int) -> None:
-        table.window_pages[index] = self.windows.file(table.shared[index], table.window_pages[index])
+        table.window_pages[index] = _file(self.windows, table, index, table.window_pages[index])
 
     def _is_filed(self, table: PageTable, index: int) -> bool:
         return index < len(table.shared) and self.windows.filed.get(table.shared[index]) == table.window_pages[index]
@@ -153,3 +161,14 @@ class HybridPool(PagePool):
             else:
                 self.windows.free.append(table.window_pages[index])
             table.window_pages[index] = GONE
+
+
+def _file(shelf: Shelf, table: PageTable, index: int, piece: int) -> int:
+    """File a piece under one of the table's pages."""
+    if table.guard:
+        sequels = shelf.sequels.setdefault(table.shared[index], set())
+        if len(sequels) >= _MOST_SEQUELS:
+            sequels.clear()
+        length = (index + 1) * PAGE
+        sequels.update(table.guard.sequel(length, stop) for stop in (None, *table.ends) if not stop or stop >= length)
+    return shelf.file(table.shared[index], piece)

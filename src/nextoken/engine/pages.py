@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from nextoken.backends.base import PAGE, Backend, Segment, pages_for
 from nextoken.backends.budget import UNLIMITED
-from nextoken.engine.prefixes import PageShelf, Prefix, Shelf
+from nextoken.engine.prefixes import Match, PageShelf, Prefix, Shelf
+from nextoken.engine.privacy import Guard
 from nextoken.patches import PatchFunction
 
 
@@ -18,7 +18,7 @@ class PageTable:
     public: bool = False  # other sequences may reuse what it computes
     whole: bool = False  # it takes all the memory that it may need at the start, and lets none go before the end
     salt: str | None = None  # it shares only with tables that have the same
-    guarded: bool = False  # see `privacy.py`
+    guard: Guard | None = None
     ends: Sequence[int] = ()  # where its prompt and its reply end, as far as is known
     pages: list[int] = field(default_factory=list)
     shared: list[Prefix] = field(default_factory=list)
@@ -31,17 +31,6 @@ class PageTable:
         self, ids: Sequence[int], start: int, outputs: int, patches: Mapping[str, PatchFunction], guesses: int = 0
     ) -> Segment:
         return Segment(ids, start, self.pages, outputs, patches, self.window_pages, self.state, guesses)
-
-
-class Match(NamedTuple):
-    """The first `length` tokens are in the pages of `path`. The last of them may hold more."""
-
-    path: list[Prefix]
-    length: int
-
-    @property
-    def ends_page(self) -> bool:
-        return self.length == (len(self.path) - 1) * PAGE + len(self.path[-1].tokens)
 
 
 class PagePool:

@@ -4,6 +4,9 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nextoken.backends.base import PAGE
 
 Tokens = tuple[int, ...]
 
@@ -54,6 +57,17 @@ class Prefix:
         return bisect_left(self.children, tokens, key=lambda child: child.tokens)
 
 
+class Match(NamedTuple):
+    """The first `length` tokens are in the pages of `path`. The last of them may hold more."""
+
+    path: list[Prefix]
+    length: int
+
+    @property
+    def ends_page(self) -> bool:
+        return self.length == (len(self.path) - 1) * PAGE + len(self.path[-1].tokens)
+
+
 class Shelf:
     """Numbered pieces of memory of one size. A piece is free, one sequence's own, or filed under a prefix.
 
@@ -67,6 +81,7 @@ class Shelf:
         self.free: list[int] = []
         self.filed: dict[Prefix, int] = {}
         self.idle: OrderedDict[Prefix, None] = OrderedDict()  # oldest first
+        self.sequels: dict[Prefix, set[int]] = {}  # of the guarded texts that filed a piece: see `Guard.sequel`
         self._holders: Counter[Prefix] = Counter()
 
     @property
@@ -118,6 +133,7 @@ class Shelf:
 
     def withdraw(self, node: Prefix) -> int:
         del self.idle[node]
+        self.sequels.pop(node, None)
         return self.filed.pop(node)
 
 

@@ -4,7 +4,6 @@ from collections import Counter, deque
 
 from nextoken.backends.base import PAGE
 from nextoken.engine.pages import PagePool, PageTable
-from nextoken.engine.privacy import guarded_length
 from nextoken.engine.sequence import Caller, Sequence
 from nextoken.errors import CapacityError
 
@@ -81,7 +80,10 @@ class Scheduler:
         return [sequence for sequence in self.running if _unread(sequence) > 1]
 
     def _share(self, budget: int) -> dict[Sequence, int]:
-        """A token for each stream. Prompts share the budget shortest first, but the oldest is sure of half."""
+        """A token for each stream. Prompts share the budget shortest first, but the oldest is sure of half.
+
+        A stream whose grammar has been slow sits out, if another sequence can run.
+        """
         counts, reading = dict.fromkeys(self.running, 1), self._reading()
         kept = {sequence: self._wanted(sequence, budget // 2) for sequence in reading[:1]}
         budget -= sum(kept.values())
@@ -89,7 +91,8 @@ class Scheduler:
             budget += kept.get(sequence, 0)
             counts[sequence] = self._wanted(sequence, budget)
             budget -= counts[sequence]
-        return counts
+        resting = [sequence for sequence in self.running if sequence.resting and sequence not in reading]
+        return counts | dict.fromkeys(resting, 0) if len(resting) < len(counts) else counts
 
     def _slots(self) -> Counter[Caller]:
         return Counter(sequence.caller for sequence in self.running)
@@ -124,8 +127,6 @@ class Scheduler:
             if victim is None or slots[victim.caller] < slots[sequence.caller] + 2:
                 return False
             self.preempt(victim)
-        if sequence.request.caller:
-            sequence.caller.take_turn()
         return True
 
     def _victim(self, needy: Sequence | None = None) -> Sequence | None:
@@ -140,7 +141,7 @@ class Scheduler:
         positions = sequence.limit if sequence.observed else len(sequence.tokens)
         positions = min(positions, self.pool.capacity(sequence.observed))
         public = request.cache and not request.patches
-        table = PageTable(public, sequence.observed, request.cache_salt, request.guarded, sequence.ends)
+        table = PageTable(public, sequence.observed, request.cache_salt, sequence.guard, sequence.ends)
         reusable = sequence.tokens[: self._reusable(sequence)] if public else []
         # A page to spare for each running sequence, so that admitting does not lead straight to preempting.
         reused = self.pool.open(table, reusable, positions, spare=len(self.running))
@@ -155,12 +156,12 @@ class Scheduler:
 
     def _reusable(self, sequence: Sequence) -> int:
         request, tokens = sequence.request, sequence.tokens
-        if not request.guarded:
+        if not sequence.guard:
             return sequence.skippable
         # What it has computed itself, or another choice of the same request has, is no secret.
         choices = (other.computed for other in self.running if other.request.prompt is request.prompt)
         own = max(sequence.reached, min(max(choices, default=0), len(request.prompt)) // PAGE * PAGE)
-        shared = guarded_length(tokens, self.pool.longest(tokens, request.cache_salt), sequence.tokenizer)
+        shared = sequence.guard.reusable(self.pool.longest(tokens, request.cache_salt))
         return min(sequence.skippable, max(own, shared))
 
     def _make_room(self, sequence: Sequence, positions: int) -> None:
@@ -176,6 +177,8 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if sequence.done:
+            sequence.caller.take_turn()
         sequence.table.ends = sequence.ends
         self.pool.close(sequence.table, sequence.tokens, 0 if sequence.error else sequence.computed)
         sequence.computed = 0

@@ -11,6 +11,7 @@ from nextoken.backends.base import Greedy
 from nextoken.edits import Edits
 from nextoken.engine.lookup import Lookup
 from nextoken.engine.pages import PageTable
+from nextoken.engine.privacy import Guard
 from nextoken.errors import NextokenError
 from nextoken.patches import PatchFunction
 from nextoken.sampling import Constraint, Sampler, Sampling
@@ -48,6 +49,7 @@ class Request:
     cache: bool = True  # False: every step recomputes all positions
     cache_salt: str | None = None  # only requests with the same one share prefixes
     guarded: bool = False  # its sender must not learn what others have sent: see `privacy.py`
+    turn_end: tuple[int, ...] = ()  # in a guarded chat, what its template writes after a reply
     caller: Caller | None = None  # None: it is the only request of its caller
     taps: tuple[str, ...] = ()
     taps_from: int = 0  # earlier positions run untapped, or come from the prefix cache; not with a Python patch
@@ -94,10 +96,11 @@ class Reply:
 
 class Sequence:
     def __init__(self, request: Request, edits: Edits, tokenizer: Tokenizer, context: int) -> None:
-        self.request, self._edits, self.tokenizer = request, edits, tokenizer
+        self.request, self._edits = request, edits
         self.caller = request.caller or Caller()
         self.taps_from = 0 if edits.called else request.taps_from  # a Python patch sees its prompt whole
         self.tokens = list(request.prompt)
+        self.guard = Guard(self.tokens, tokenizer, request.turn_end) if request.guarded else None
         self.limit = request.reach(context)
         self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
         self.table, self.lookup = PageTable(), Lookup()
@@ -133,6 +136,10 @@ class Sequence:
     def skippable(self) -> int:
         """How many positions may come from the prefix cache, since nothing is wanted of them."""
         return min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
+
+    @property
+    def resting(self) -> bool:
+        return bool(self.request.constraint and self.request.constraint.resting)
 
     @property
     def ends(self) -> tuple[int, ...]:

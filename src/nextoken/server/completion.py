@@ -107,7 +107,7 @@ class Completion:
         """What is new since the last call, for `encode`. If that is much, the rest stays and `begun` is still true."""
         usage = {"usage": None} if self._with_usage else {}
         for choice in self.choices:
-            for delta in choice.deltas():
+            for delta in choice.deltas(BURST // len(self.choices)):
                 yield {**self.head, "choices": [delta], **usage}
         if self._with_usage and self.closed:
             yield self.head | {"choices": [], "usage": self.usage()}
@@ -147,6 +147,7 @@ def _chat(model: Model, fields: ChatFields, options: Json) -> list[Choice]:
         max_tokens=_longest_reply(fields.n, top) if asked is None else asked,
         **options,
     )
+    chat.request.turn_end = model.request.turn_end
     _check_size(model, [chat.request], fields.n, top, echo=False)
     choices = [ChatChoice(number, chat.request, number, top, model.tokenizer) for number in range(fields.n)]
     for choice in choices:

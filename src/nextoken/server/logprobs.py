@@ -4,6 +4,7 @@ import codecs
 import json
 import struct
 from collections.abc import Iterable
+from functools import partial
 from operator import call
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ def score(logits: Floats, token: int, count: int, size: int) -> Score:
 
 
 def chat_form(scores: Iterable[Score], tokenizer: Tokenizer) -> dict[str, Any]:
-    return {"content": [_chat_entry(scored, tokenizer) for scored in scores], "refusal": None}
+    return {"content": [partial(_chat_entry, scored, tokenizer) for scored in scores], "refusal": None}
 
 
 def _chat_entry(scored: Score, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class TextForm:
         return {
             "tokens": [text(token) for token, _, _ in scores],
             "token_logprobs": [logprob for _, logprob, _ in scores],
-            "top_logprobs": [None if scored.logprob is None else self._top(scored) for scored in scores],
+            "top_logprobs": [None if scored.logprob is None else partial(self._top, scored) for scored in scores],
             "text_offset": [self._pass(token) for token, _, _ in scores],
         }
 
