@@ -38,17 +38,26 @@ def test_each_step_of_the_toy_is_true_and_gives_the_next_its_input(visit, toy_ur
     q, k, v, scores, blend, o, norm1, up, down, norm2 = steps = reader.page.evaluate(WALK)
     for step in steps:
         results = {calculated(line) for line in step["lines"]}
-        assert results >= set(numbers(step["foot"][0] if step["foot"] else step["body"][-1][:1]))
+        assert results >= set(numbers(step["foot"][0]) if step["foot"] else ())
+
+    for norm in (norm1, norm2):
+        stream, added, sums, centred, divided = np.vectorize(figure)(norm["body"])
+        mean, spread = (figure(line.rpartition("≈")[2]) for line in norm["lines"])
+        assert (list(stream + added), list(sums - mean)) == (list(sums), list(centred))
+        assert [round(value / spread, 3) for value in centred] == list(divided)
+
+    def same(finer, coarser):
+        np.testing.assert_allclose(numbers(finer), numbers(coarser), atol=5.1e-4)
 
     def taken(step):
         return [row[0] for row in step["body"]]
 
-    assert taken(q) == taken(k) == taken(v) == norm1["body"][0]
+    assert taken(q) == taken(k) == taken(v)
+    same(norm1["body"][0], taken(q))
     assert (taken(scores), [row[-1] for row in scores["body"]]) == (q["foot"][0], k["foot"][0])
     assert (taken(blend)[-KEYS:], blend["body"][-1][1:]) == (scores["foot"][1], v["foot"][0])
-    assert (taken(o), norm1["body"][1]) == (blend["foot"][0], o["foot"][0])
-    assert taken(up) == norm2["body"][0] == norm1["body"][-1]
-    assert (taken(down), norm2["body"][1]) == (up["foot"][1], down["foot"][0])
+    assert (taken(o), taken(up), taken(down)) == (blend["foot"][0], norm1["body"][-1], up["foot"][1])
+    same([norm1["body"][1], *norm2["body"][:2]], [o["foot"][0], taken(up), down["foot"][0]])
     trace = toy.trace(text)
     np.testing.assert_allclose(numbers(norm2["body"][-1]), trace["blocks.2.hook_resid_post"][-1], atol=5.1e-4)
     np.testing.assert_allclose(numbers(scores["body"])[:, 1:].T, trace["blocks.2.attn.hook_k"][-KEYS:, 0], atol=5.1e-4)

@@ -65,6 +65,16 @@ def test_the_save_button_keeps_every_branch(visit, toy_url, tmp_path):
     assert saved.go("blocks").texts(".weights span") == live.go("blocks").texts(".weights span")
 
 
+def test_stepping_replays_each_token_with_its_own_settings(visit, toy_url, tmp_path):
+    live = visit(toy_url, tree="-1.3.0_0.4.1", **{"with": ["0_1_0_1_1.1_1", "0_1_0_1_2_1"]}).go("loop")
+    saved = visit(live.save(tmp_path / "run.html"), OFFLINE).go("loop")
+    saved.generate()
+    assert saved.text(".candidates tr.chosen .token") == "·retrieval"
+    assert saved.text(".repetition_penalty output") == "2.00"
+    saved.generate()
+    assert saved.line() == ["·a", "·retrieval"]
+
+
 def test_a_large_run_keeps_the_last_rows_of_attention(visit, toy, tmp_path, monkeypatch):
     monkeypatch.setattr(record, "ATTENTION_WEIGHTS", 3 * (9 + 8))
     save_page(toy, "a method is a retrieval method Explain RAG", tmp_path / "run.html", max_tokens=1)

@@ -48,7 +48,7 @@ class Reader:
         self.page.on("console", lambda m: m.type in ("error", "warning") and self.problems.append(m.text))
         self.page.on("pageerror", lambda error: self.problems.append(str(error)))
         self.page.on("request", lambda r: r.url.startswith(own) or self.problems.append(f"requested {r.url}"))
-        self.page.goto(address + (f"#{urlencode(fields)}" if fields else ""))
+        self.page.goto(address + (f"#{urlencode(fields, doseq=True)}" if fields else ""))
         self.stage = "opening"
         self.settle()
 

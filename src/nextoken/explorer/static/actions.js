@@ -141,6 +141,14 @@ export function canTake(id) {
   return !state.refusal && [null, "end token"].includes(stopped());
 }
 
+/** Step along a saved run. Where the settings on show would leave its tree, take those that it went on with. */
+function replayTo(index) {
+  goTo(index);
+  const { step, next } = recordedStep();
+  if (next !== null && childWith(step.chosen) === undefined)
+    change({ settings: state.nodes[childWith(next)].settings });
+}
+
 /** Append a token: the one that the engine chooses, or the reader's own. */
 export function advance(token) {
   return inTurn(async () => {
@@ -148,7 +156,7 @@ export function advance(token) {
     if (!state.prompt || state.refusal || (token === undefined ? stopped() : !canTake(token))) {
       return update({ playing: false });
     }
-    if (recording) return goTo(childWith(token ?? recordedStep().step.chosen) ?? childWith(recordedStep().next));
+    if (recording) return replayTo(childWith(token ?? recordedStep().step.chosen) ?? childWith(recordedStep().next));
     const node = { parent: base(), settings: state.settings };
     const request = stepRequest();
     node.id = token ?? (await ask("step", request)).chosen;

@@ -33,62 +33,39 @@ function multiplied(name, { tokens, after, earlier, ...numbers }) {
   ];
 }
 
-/** A line of arithmetic. `compute` and `write` pass each operand through the function that they are given. */
-function line(label, result, compute, write) {
-  const places = placesFor(compute, result, DIGITS);
-  const value = compute((one) => rounded(one, places));
-  const left = write((one) => operand(one, places));
-  return h("p.sum", {}, h("b", {}, label), ": ", left, " ≈ ", h("b", {}, printed(value, DIGITS)));
+/** The residual sum and the norm, each number from the ones before it as `shown` prints them. */
+function normalise({ stream, added }, shown) {
+  const sums = stream.map((value, index) => shown(value) + shown(added[index]));
+  const mean = shown(sum(sums) / sums.length);
+  const centred = sums.map((value) => value - mean);
+  const spread = shown(Math.sqrt(sum(centred.map((value) => value ** 2)) / sums.length));
+  return { mean, spread, stream, added, sums, centred, divided: centred.map((value) => value / spread) };
 }
 
-function normalised({ stream, added, results }) {
-  const sums = stream.map((value, index) => value + added[index]);
-  const count = sums.length;
-  const mean = sum(sums) / count;
-  const centred = sums.map((value) => value - mean);
-  const spread = Math.sqrt(sum(centred.map((value) => value ** 2)) / count);
-  const rows = { stream, added, sum: sums, centred, divided: results };
+function normalised(numbers) {
+  const places = placesFor((shown) => normalise(numbers, shown).divided, numbers.results, DIGITS);
+  const { mean, spread, ...rows } = normalise(numbers, (value) => rounded(value, places));
   const largest = 1.6 * largestOf(Object.values(rows).flat());
   const row = ([name, values]) =>
     h(
       "tr",
       {},
       h("th", { scope: "row" }, t(`toy.${name}`)),
-      values.map((value) => h("td", tint(value, largest), printed(value, DIGITS))),
+      values.map((value) => h("td", tint(value, largest), printed(value, name === "divided" ? DIGITS : places))),
     );
-  const headings = indices(sums).map((label) => h("th", { scope: "col" }, label));
+  const headings = indices(rows.sums).map((label) => h("th", { scope: "col" }, label));
+  const head = h("thead", {}, h("tr", {}, h("th"), headings));
+  const averaged = (values, power) =>
+    `(${values.map((value) => operand(value, places) + power).join(" + ")}) ÷ ${values.length}`;
+  const line = (key, left, value) =>
+    h("p.sum", {}, h("b", {}, t(key)), `: ${left} ≈ `, h("b", {}, printed(value, places)));
   return [
-    h(
-      ".scroller",
-      {},
-      h(
-        "table.product",
-        {},
-        h("thead", {}, h("tr", {}, h("th"), headings)),
-        h("tbody", {}, Object.entries(rows).map(row)),
-      ),
-    ),
+    h(".scroller", {}, h("table.product", {}, head, h("tbody", {}, Object.entries(rows).map(row)))),
     h(
       ".arithmetic",
       {},
-      line(
-        t("toy.mean"),
-        mean,
-        (p) => sum(sums.map(p)) / count,
-        (p) => `(${sums.map(p).join(" + ")}) ÷ ${count}`,
-      ),
-      line(
-        t("toy.spread"),
-        spread,
-        (p) => Math.sqrt(sum(centred.map((value) => p(value) ** 2)) / count),
-        (p) => `√((${centred.map((value) => `${p(value)}²`).join(" + ")}) ÷ ${count})`,
-      ),
-      line(
-        "[0]",
-        results[0],
-        (p) => (p(stream[0]) + p(added[0]) - p(mean)) / p(spread),
-        (p) => `(${p(stream[0])} + ${p(added[0])} − ${p(mean)}) ÷ ${p(spread)}`,
-      ),
+      line("toy.mean", averaged(rows.sums, ""), mean),
+      line("toy.spread", `√(${averaged(rows.centred, "²")})`, spread),
     ),
   ];
 }
@@ -107,7 +84,7 @@ export function toyBlocks(blocks) {
     "inner",
     t("scores.inner"),
     h(".row", {}, picker("layer", t("block"), layers), picker("step", t("toy.step"), steps)),
-    note(t(`step.${opened.step}`), " ", t("toy.rounded")),
+    note(t(`step.${opened.step}`), " ", !numbers.stream && t("toy.rounded")),
     numbers.stream ? normalised(numbers) : multiplied(opened.step, numbers),
   );
 }

@@ -183,7 +183,7 @@ export const en = {
   "toy.norm2": "Add and norm 2",
   "toy.stream": "The vector",
   "toy.added": "+ Output",
-  "toy.sum": "= Sum",
+  "toy.sums": "= Sum",
   "toy.centred": "− Mean",
   "toy.divided": "÷ Spread",
   "toy.mean": "Mean",

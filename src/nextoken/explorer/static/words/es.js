@@ -182,7 +182,7 @@ export const es = {
   "toy.norm2": "Suma y norma 2",
   "toy.stream": "El vector",
   "toy.added": "+ Salida",
-  "toy.sum": "= Suma",
+  "toy.sums": "= Suma",
   "toy.centred": "− Media",
   "toy.divided": "÷ Desviación",
   "toy.mean": "Media",
