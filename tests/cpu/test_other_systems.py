@@ -11,7 +11,7 @@ from support.synthetic import ids, load
 
 from nextoken import OptionError
 from nextoken.architecture import Attention
-from nextoken.backends.cpu import native, screening
+from nextoken.backends.cpu import native
 from nextoken.backends.cpu.isa import ISAS
 from nextoken.backends.cpu.kernels import ceilings
 from nextoken.backends.reference import ACTIVATIONS
@@ -40,8 +40,7 @@ def kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "_addresses", watched := Watched(native._addresses))
         watched.asked = set()
-        patch.setattr(screening, "SMALLEST", 0)
-        for name, precision in (("rotary", "exact"), ("round", "q8"), ("hybrid", "q4")):
+        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4")):
             load(name, precision=precision).generate(ids(3), max_tokens=1)
         rig = Rig(1)
         for weight in (dense(33, 100, "float16"), coded(45, 512, GRIDS["Q5_K"])):

@@ -1,4 +1,4 @@
-"""Running ahead, graphs, ragged batches, and what is refused."""
+"""Draft tokens, graphs, ragged batches, and what is refused."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,10 @@ import torch
 from support.tiny import random_ids, write_tiny
 
 import nextoken
-from nextoken.backends.base import Ahead, Segment
-from nextoken.backends.cuda.guessing import Guesser
+from nextoken.backends.base import Segment
 from nextoken.edits import Edits
 from nextoken.errors import CapacityError, OptionError, PromptError
-from nextoken.sampling import Sampler, Sampling, stages
+from nextoken.streaming import Stream
 
 
 @pytest.fixture
@@ -19,46 +18,22 @@ def pair(tiny, load):
 
 
 @pytest.mark.parametrize("options", [{"repetition_penalty": 1.3}, {"seed": 5}])
-def test_a_ragged_batch_runs_ahead_across_a_page_and_wastes_nothing(pair, options):
+def test_a_ragged_batch_across_a_page(pair, options):
     prompts = [random_ids(60), random_ids(3, seed=1)]
     got, expected = (it.generate_many(prompts, max_tokens=8, ignore_end=True, **options) for it in pair)
     assert got == expected
-    assert (pair[0].engine.backend.steps_ahead, pair[0].engine.backend.steps_wasted) == (5, 0)
 
 
-def test_wrong_guesses_change_nothing(pair, monkeypatch):
-    monkeypatch.setattr(Guesser, "guess", lambda self, logits, draws: logits.argmin(1))
-    got, expected = (it.generate(random_ids(5), max_tokens=6, ignore_end=True) for it in pair)
-    assert got == expected
-    assert pair[0].engine.backend.steps_wasted == 3
+def test_draft_tokens_change_no_bit(tiny, load):
+    def run(speculate):
+        model, rows = load(tiny("small"), speculate=speculate), []
+        request = model.request([7] * 60, max_tokens=8, logit_bias={7: 100}, ignore_end=True)
+        request.on_choice = lambda sampler, logits, token: rows.append(logits.copy())
+        return Stream(model.engine, request).reply.drafted_tokens, np.stack(rows)
 
-
-def test_a_step_ahead_of_a_closed_stream_spoils_no_prefix(pair):
-    prompt = random_ids(5)
-    with pair[0].stream(prompt, ignore_end=True) as stream:
-        ids = prompt + [next(stream).token for _ in range(3)]
-    got, expected = (it.generate([*ids[:-1], 7], max_tokens=3, ignore_end=True) for it in pair)
-    assert got == expected
-    assert (got.cached_tokens, pair[0].engine.backend.steps_wasted) == (7, 1)
-
-
-def test_the_guess_is_what_the_sampler_chooses(pair):
-    random, card = np.random.default_rng(0), pair[0].engine.backend.card
-    settings = [Sampling(repetition_penalty=1.5), Sampling(0.8, 50, 0.95, 0, 1, 1.1), Sampling(2, 7, 1, 0.4, 2)]
-    samplers = [Sampler(it, [1, 2, 3], 90) for it in settings]
-    aheads = [
-        Ahead(90, it.repetition_penalty, it.temperature or 1, it.top_k or 1, it.top_p, it.min_p, 0) for it in settings
-    ]
-    with card.working("a test", ""):
-        guesser = Guesser(card, aheads, [[1, 2, 3]] * 3)
-        for position in range(3, 200):
-            logits = random.normal(0, 2, (3, 96)).astype(np.float32)
-            draws = [stages.uniform(it.seed or 0, 0, position) for it in settings]
-            guesses = guesser.guess(card.send(logits), draws).tolist()
-            assert guesses == [sampler.choose(row) for sampler, row in zip(samplers, logits, strict=True)]
-            for sampler, token in zip(samplers, guesses, strict=True):
-                sampler.accept(token)
-        assert max(guesser.guess(card.send(np.full((3, 96), np.nan, np.float32)), draws).tolist()) < 90
+    (drafted, got), (_, expected) = run(True), run(False)
+    assert drafted > 0
+    np.testing.assert_array_equal(got, expected)
 
 
 def test_running_out_of_memory_leaves_the_model_usable(pair, on_card, monkeypatch):

@@ -36,7 +36,7 @@ class HostCard(card.Card):
         return torch.from_numpy(array).clone() if target is None else target.copy_(torch.from_numpy(array))
 
     def fetch(self, tensor):
-        return tensor.clone().numpy
+        return tensor.clone().numpy()
 
     def capture(self, launch):
         self.recording = recorded = []

@@ -57,9 +57,6 @@ ARCHITECTURES = {
         positions="learned",
         tied=True,
     ),
-    "round": Architecture(  # only a head whose width is whole groups is screened
-        "llama", VOCABULARY, width=128, context=1024, blocks=(_PLAIN,), norm=Norm(centre=False, epsilon=1e-5)
-    ),
     "hybrid": Architecture(
         "hybrid",
         VOCABULARY,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,26 +30,6 @@ class Room:
     size: int = 0
 
 
-class Greedy(NamedTuple):
-    """Only the best token is wanted, among the first `size`, after some scores have been lowered."""
-
-    penalised: Ints
-    size: int
-
-
-@dataclass(slots=True)
-class Ahead:
-    """How the token after a segment will be chosen, for a back end that guesses it and runs on."""
-
-    size: int  # ids from here up are never chosen
-    penalty: float
-    temperature: float
-    top_k: int  # 1 for an argmax
-    top_p: float
-    min_p: float
-    draw: float
-
-
 @dataclass(slots=True)
 class Segment:
     """Consecutive tokens of one sequence."""
@@ -62,9 +42,7 @@ class Segment:
     window_pages: Sequence[int] = ()  # as `pages`, for layers with a window; those that no token here sees may be GONE
     state: int | None = None  # where recurrent layers keep theirs; at position 0 its contents do not matter
     guesses: int = 0  # the sequence's next segment may start up to this many positions before `stop`
-    greedy: Greedy | None = None  # if given, logits that cannot be the best may come back as −inf
-    history: Sequence[int] | None = None  # the sequence's own list of tokens, if this is just the latest of its reply
-    ahead: Ahead | None = None  # with it, the pages have room for one more position
+    decode: bool = False  # the ids are a reply's latest token and any draft tokens; else it is a prefill
 
     def pages_of(self, op: CacheOp) -> Sequence[int]:
         return self.window_pages if op.attention.window else self.pages
@@ -96,7 +74,6 @@ class Backend(ABC):
     states = Room()  # each has room for every recurrent layer of one sequence
     weight_bytes: int
     chunk = 256  # tokens in a step that is long enough to be efficient and short enough to interrupt
-    runs_ahead = False  # it makes its own guesses, from `Segment.ahead`, in place of the engine's
 
     @abstractmethod
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:

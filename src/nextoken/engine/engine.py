@@ -10,7 +10,6 @@ from weakref import WeakSet
 from nextoken.arrays import Floats, Ints
 from nextoken.backends.base import Backend, Output
 from nextoken.edits import Editor, Edits
-from nextoken.engine.ahead import prepare_ahead
 from nextoken.engine.hybrid import HybridPool
 from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.scheduler import Scheduler, cache_too_small
@@ -41,8 +40,7 @@ class Engine:
         self._idle_bytes = idle_bytes
         logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
-        self._ahead = speculate and backend.runs_ahead
-        self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate and not self._ahead else None
+        self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate else None
         self._driver: int | None = None  # the thread that is inside a step
         self._live: dict[Sequence, int] = {}  # each unfinished sequence, and the thread that submitted it
         self._taking: Sequence | None = None  # the one whose results are being taken in
@@ -161,10 +159,7 @@ class Engine:
             ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
             outputs = max(start + len(ids) - sequence.logits_from, 0)
             segments.append(sequence.table.segment(ids, start, outputs, patches, guesses=len(ids) - count))
-            segments[-1].greedy = sequence.greedy
-            if start == len(sequence.tokens) - 1 >= len(sequence.request.prompt):
-                segments[-1].history = sequence.tokens
-                segments[-1].ahead = prepare_ahead(sequence, self.scheduler.pool) if self._ahead else None
+            segments[-1].decode = sequence.decoding
             if patches:
                 patched = patched.union(patches)
         began = perf_counter()

@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any, Literal
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import Greedy
 from nextoken.edits import Edits
 from nextoken.engine.lookup import Lookup
 from nextoken.engine.pages import PageTable
@@ -151,10 +150,9 @@ class Sequence:
         return prompt, prompt + said, len(self.tokens)
 
     @property
-    def greedy(self) -> Greedy | None:
-        """Set if nobody looks at the logits but an argmax."""
-        watched = self.observed or self.request.on_logits or self.request.on_choice
-        return None if watched or (lower := self.sampler.penalised) is None else Greedy(lower, self.sampler.size)
+    def decoding(self) -> bool:
+        """All that is left to compute is the reply's latest token."""
+        return self.computed == len(self.tokens) - 1 >= len(self.request.prompt)
 
     def choose(self, logits: Floats) -> None:
         """Choose the next token and append it, or complete the reply."""

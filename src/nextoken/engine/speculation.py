@@ -47,8 +47,7 @@ class Speculator:
         for sequence, _ in batch:
             length = len(sequence.tokens)
             most = min(room, sequence.limit - length - 1)
-            decoding = sequence.computed == length - 1 >= len(sequence.request.prompt)
-            if decoding and most > 0 and not sequence.observed and pool.grow(sequence.table, length + most):
+            if sequence.decoding and most > 0 and not sequence.observed and pool.grow(sequence.table, length + most):
                 drafts[sequence] = self._guess(sequence, most, len(batch))
         return drafts
 

@@ -83,14 +83,6 @@ class Sampler:
         self._charges = np.zeros(len(present), np.float32)  # and its presence and frequency penalties
         self._generated: set[int] = set()
 
-    @property
-    def penalised(self) -> Ints | None:
-        """For a plain argmax, the only tokens whose scores are not their logits, but lower. Otherwise None."""
-        settings = self.settings
-        lowers = settings.repetition_penalty >= 1 and min(settings.presence_penalty, settings.frequency_penalty) >= 0
-        plain = settings.greedy and lowers and not settings.logit_bias and self.constraint is None
-        return self._present if plain else None
-
     def choose(self, logits: Floats) -> int:
         """The next token. It changes neither the sampler nor the logits: call `accept` to move on."""
         return self._step(logits, [])[1]

@@ -11,7 +11,6 @@ from nextoken.backends.cpu.draft import DraftWeights
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.preparation import prepare_store
-from nextoken.backends.cpu.screening import Screen
 from nextoken.backends.cpu.store import packed_bytes
 from nextoken.backends.cpu.threads import Crew, default_threads
 from nextoken.plan import Plan
@@ -38,7 +37,6 @@ def open_cpu(
     spare = max(free - size, 0)
     cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
     store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
-    screen = Screen.open(plan, weights, store, isa, crew.threads)
     drafts = precision == "exact" and not is_quantised(weights)  # beside 8 bits, a draft costs what it saves
     draft_weights = DraftWeights(plan, weights, isa) if drafts else None
-    return CpuBackend(plan, precision, store, cache, crew, isa, draft_weights, screen)
+    return CpuBackend(plan, precision, store, cache, crew, isa, draft_weights)

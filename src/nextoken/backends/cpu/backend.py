@@ -17,7 +17,6 @@ from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.layouts import round_up
 from nextoken.backends.cpu.lowering import Lowering
 from nextoken.backends.cpu.program import Arena, Program
-from nextoken.backends.cpu.screening import Screen
 from nextoken.backends.cpu.store import Store
 from nextoken.backends.cpu.threads import Crew
 
@@ -37,7 +36,6 @@ class CpuBackend(Backend):
         crew: Crew,
         isa: Isa,
         draft_weights: DraftWeights | None = None,
-        screen: Screen | None = None,
     ) -> None:
         self.precision, self.store, self.cache, self.crew, self.isa = precision, store, cache, crew, isa
         self.pages, self.page_bytes, self.weight_bytes = cache.pages, cache.page_bytes, store.memory.nbytes
@@ -56,23 +54,22 @@ class CpuBackend(Backend):
         workspaces += [experts.workspace_bytes(matrix.form, matrix.width) for matrix, _ in self._experts]
         self._workspace = reserve(crew.threads * max(workspaces, default=0))
         self._arena = Arena()
-        self._plan, self._draft_weights, self.screen = plan, draft_weights, screen
+        self._plan, self._draft_weights = plan, draft_weights
         self._draft: CpuBackend | None = None
-        self._programs: dict[tuple[p.Plan, Screen | None], Program] = {}
+        self._programs: dict[p.Plan, Program] = {}
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, self._span, self._vocabulary, self.cache)
         states = [segment.state for segment in segments if segment.state is not None] if self.states.size else []
         self.cache.reach(batch.reach, batch.pages, batch.window_pages, states)
-        key = plan, self.screen if self.screen and self.screen.admits(segments, len(batch.picked)) else None
-        program = self._programs[key] = self._programs.pop(key) if key in self._programs else self._compile(*key)
+        program = self._programs[plan] = self._programs.pop(plan) if plan in self._programs else self._compile(plan)
         return program.run(self, segments, batch)
 
-    def _compile(self, plan: p.Plan, screen: Screen | None) -> Program:
+    def _compile(self, plan: p.Plan) -> Program:
         if len(self._programs) >= PROGRAMS:
             del self._programs[next(iter(self._programs))]
         workspace = Fixed(self._workspace.ctypes.data, 1, 0, len(self._workspace) // self.crew.threads)
-        return Program(Lowering(plan, self.store, self.cache, workspace, screen), self.isa, self.crew, self._arena)
+        return Program(Lowering(plan, self.store, self.cache, workspace), self.isa, self.crew, self._arena)
 
     def copy_page(self, source: int, target: int) -> None:
         self.cache.page_memory.copy(source, target)
@@ -102,8 +99,6 @@ class CpuBackend(Backend):
 
     def describe(self) -> dict[str, Any]:
         formats = Counter(str(matrix.form) for matrix in self.store.matrices.values())
-        screen = self.screen.bytes if self.screen else 0
-        spared = self._products[-1].panels.nbytes - screen if screen else 0  # in a greedy step
         return {
             **super().describe(),
             "kernels": self.isa.name,
@@ -111,7 +106,6 @@ class CpuBackend(Backend):
             "weight_formats": ", ".join(f"{name} ({count})" for name, count in formats.most_common()),
             "cache_format": "int16" if self.cache.integers else "float32",
             "step_bytes": sum(matrix.panels.nbytes for matrix in self._products)
-            + sum(matrix.panels.nbytes * op.shape[0] for matrix, op in self._experts)
-            - spared,
-            "draft_bytes": screen + (self._draft.weight_bytes if self._draft else 0),
+            + sum(matrix.panels.nbytes * op.shape[0] for matrix, op in self._experts),
+            "draft_bytes": self._draft.weight_bytes if self._draft else 0,
         }

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
 
 from nextoken import plan as p
 from nextoken.backends.cpu.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
@@ -11,7 +10,6 @@ from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.layers import LAYER_OPS, Layers
 from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
 from nextoken.backends.cpu.native import Kernel
-from nextoken.backends.cpu.screening import Screen
 from nextoken.backends.cpu.store import Matrix, Store
 
 ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Tail)
@@ -32,9 +30,8 @@ class Tables:
 
 class Lowering:
     def __init__(
-        self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed, screen: Screen | None = None
+        self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed
     ) -> None:
-        self._screen = screen
         self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
         self.schedule = Schedule()
         self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none
@@ -156,9 +153,6 @@ class Lowering:
     def _linear(self, op: p.Linear) -> None:
         matrix, (name,), out = self.store.matrices[op.weight], op.inputs, self.result(op)
         form, x = matrix.form, self._input(name, matrix)
-        if self._screen and op.name == self._screen.head.name:
-            self._screen.lower(self.schedule, self.buffers[name], partial(self._input, name), out)
-            return
         arguments = Use(out), Use(x, "rows"), Fixed(matrix.address, PANEL, form.panel_bytes(matrix.width))
         self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, product=True)
         if op.bias:

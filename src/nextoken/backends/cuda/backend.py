@@ -1,20 +1,19 @@
-"""The `cuda` back end. While the host chooses a token, the card is already running the step after it."""
+"""The `cuda` back end: weights and a cache on the device, and a program for each plan and size of step."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
-from nextoken.backends.base import PAGE, Backend, Output, Segment
+from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import Batch, Domain
 from nextoken.backends.cuda.cache import Cache, Part
 from nextoken.backends.cuda.card import Card
-from nextoken.backends.cuda.guessing import Guesser
 from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.cuda.program import Program, split
 from nextoken.backends.cuda.store import Store
@@ -23,35 +22,9 @@ PROGRAMS = 32
 PROGRAM_BYTES = 1 << 30  # what programs that are not running may keep
 
 
-@dataclass
-class Queued:
-    """A step that the card has been given."""
-
-    plan: p.Plan
-    on_card: torch.Tensor  # its logits, until the next step is queued
-    logits: Callable[[], Array]
-    taps: list[dict[str, Floats]]
-
-
-@dataclass
-class Guessed:
-    """A step that was queued before its tokens were known."""
-
-    step: Queued
-    histories: Sequence[Sequence[int]]  # held, so that no other list can come to have the id in `places`
-    places: list[tuple[object, ...]]
-    ids: Callable[[], Array]
-    guesser: Guesser
-
-    def answers(self, plan: p.Plan, segments: Sequence[Segment]) -> bool:
-        same = plan is self.step.plan and self.places == [_place(segment) for segment in segments]
-        return same and self.ids().tolist() == [segment.ids[0] for segment in segments]
-
-
 class CudaBackend(Backend):
     name = "cuda"
     chunk = 2048
-    runs_ahead = True
 
     def __init__(self, card: Card, plan: p.Plan, store: Store, cache: Cache) -> None:
         self.card, self.store, self.cache = card, store, cache
@@ -61,52 +34,24 @@ class CudaBackend(Backend):
         self._vocabulary = plan.named[p.LOGITS].width
         self._step_bytes = sum(store.matrices[op.weight].size for op in plan.ops if isinstance(op, p.Linear))
         self._programs: dict[tuple[p.Plan, bool, tuple[int, ...]], Program] = {}
-        self._guessed: Guessed | None = None
-        self._steady = False  # the last step could have been run ahead of, so this one is likely to be followed too
-        self.steps_ahead = self.steps_wasted = 0
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         with self._working("this step"):
-            guessed, self._guessed = self._guessed, None
-            if guessed and not guessed.answers(plan, segments):
-                self.steps_wasted += 1
-                guessed = None
-            replies = [segment for segment in segments if _replying(segment)]
-            prompts = [segment for segment in segments if not _replying(segment)]
-            # The two kinds run apart, so that a token's arithmetic does not depend on its company.
-            groups = [group for group in (replies, prompts) if group]
-            steps = [guessed.step] if guessed else [self._queue(plan, group) for group in groups]
-            steady = not prompts and bool(replies) and all(segment.ahead for segment in replies)
-            if steady and self._steady:
-                self._run_ahead(steps[0], replies, guessed.guesser if guessed else None)
-            self._steady = steady
-
-            outputs = {}
-            for group, step in zip(groups, steps, strict=True):
-                for segment, logits, taps in zip(
-                    group, split(step.logits(), group, Domain.PICKED), step.taps, strict=True
-                ):
-                    outputs[id(segment)] = Output(logits, taps)
+            # Decode and prefill run apart, so that a token's arithmetic does not depend on its batch mates.
+            phases = ([segment for segment in segments if segment.decode == decode] for decode in (True, False))
+            outputs: dict[int, Output] = {}
+            for group in filter(None, phases):
+                outputs.update(zip(map(id, group), self._run(plan, group), strict=True))
             return [outputs[id(segment)] for segment in segments]
 
-    def _queue(self, plan: p.Plan, segments: Sequence[Segment], ids: torch.Tensor | None = None) -> Queued:
+    def _run(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, tiles.span(self.precision == "exact"), self._vocabulary, self.cache)
-        program = self._program(plan, _replying(segments[0]), batch.capacities)
-        taps = program.run(self, batch, ids)
+        program = self._program(plan, segments[0].decode, batch.capacities)
+        taps = program.run(self, batch)
         logits = program.logits(batch)
         if len(logits) > batch.counts[Domain.PICKED]:  # a patch or tap at the very end kept every row
             logits = logits[batch.picked]
-        return Queued(plan, logits, self.card.fetch(logits), taps)
-
-    def _run_ahead(self, step: Queued, segments: Sequence[Segment], guesser: Guesser | None) -> None:
-        """It writes the cache one position past each sequence's end, where a step from the right token writes too."""
-        aheads, histories = [it.ahead for it in segments if it.ahead], [it.history or () for it in segments]
-        guesser = guesser or Guesser(self.card, aheads, histories)
-        ids = guesser.guess(step.on_card, [ahead.draw for ahead in aheads])
-        arriving, following = self.card.fetch(ids), [replace(segment, start=segment.stop) for segment in segments]
-        places = [_place(segment) for segment in following]
-        self._guessed = Guessed(self._queue(step.plan, following, ids), histories, places, arriving, guesser)
-        self.steps_ahead += 1
+        return list(map(Output, split(self.card.fetch(logits), segments, Domain.PICKED), taps))
 
     def _program(self, plan: p.Plan, replying: bool, capacities: tuple[int, ...]) -> Program:
         programs, key = self._programs, (plan, replying, capacities)
@@ -132,7 +77,6 @@ class CudaBackend(Backend):
         raise NotImplementedError("models with recurrent layers are refused when they are opened")
 
     def _copy(self, memory: torch.Tensor, source: int, target: int) -> None:
-        self._guessed = None
         with self._working("a page"):
             memory[target].copy_(memory[source])
 
@@ -155,13 +99,3 @@ class CudaBackend(Backend):
             "cache_format": str(self.store.dtype).removeprefix("torch."),
             "step_bytes": self._step_bytes,
         }
-
-
-def _replying(segment: Segment) -> bool:
-    return segment.history is not None and len(segment.ids) == segment.outputs == 1
-
-
-def _place(segment: Segment) -> tuple[object, ...]:
-    """Whose token it is, and where its keys and values go."""
-    page = slice(segment.start // PAGE, segment.start // PAGE + 1)
-    return id(segment.history), segment.start, _replying(segment), *segment.pages[page], *segment.window_pages[page]

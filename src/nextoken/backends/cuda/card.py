@@ -14,7 +14,7 @@ OLDEST = (8, 0)  # the first compute capability with bfloat16 matrix units
 
 
 class Card:
-    """Work is queued on one stream, in order. Results leave on a second, so that the next step need not wait."""
+    """Work is queued on one stream, in order."""
 
     def __init__(self) -> None:
         if not torch.version.cuda:
@@ -25,7 +25,7 @@ class Card:
         self.name = torch.cuda.get_device_name(self.device)
         if torch.cuda.get_device_capability(self.device) < OLDEST:
             raise _unusable(f"{self.name} is older than compute capability 8.0. Choose another card")
-        self._work, self._results = (torch.cuda.Stream(self.device) for _ in range(2))  # type: ignore[no-untyped-call]
+        self._work = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     @contextmanager
     def working(self, what: str, cure: str) -> Iterator[None]:
@@ -56,21 +56,9 @@ class Card:
         target = self.empty(source.shape, source.dtype) if target is None else target
         return target.copy_(source.pin_memory(), non_blocking=True)
 
-    def fetch(self, tensor: torch.Tensor) -> Callable[[], Array]:
-        """Queue a copy of what the tensor holds at this point of the queue. Calling the result waits for that alone."""
-        snapshot = tensor.clone()
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        self._results.wait_stream(self._work)
-        with torch.cuda.stream(self._results):
-            pinned.copy_(snapshot, non_blocking=True)
-        snapshot.record_stream(self._results)
-        arrived = self._results.record_event()
-
-        def wait() -> Array:
-            arrived.synchronize()
-            return pinned.numpy()
-
-        return wait
+    def fetch(self, tensor: torch.Tensor) -> Array:
+        """Wait for the queue, and copy the tensor to the host."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor).numpy()
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Record launches without running them. They allocate nothing, and have run before, so nothing compiles."""

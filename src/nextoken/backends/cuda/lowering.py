@@ -24,7 +24,7 @@ ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Giv
 
 class Lowering:
     def __init__(self, plan: p.Plan, store: Store, cache: Cache, replying: bool) -> None:
-        """With `replying`, every segment is one token whose logits are wanted."""
+        """With `replying`, every segment is a few tokens, and the logits of all are wanted."""
         self.plan, self._store, self._cache, self._replying = plan, store, cache, replying
         self._exact = store.dtype == torch.float32
         self._stages: list[Launch | HostWork | Product] = []

@@ -10,7 +10,7 @@ import torch
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Backend, Segment
-from nextoken.backends.cuda.batch import WORDS, Batch, Domain, table_starts
+from nextoken.backends.cuda.batch import Batch, Domain, table_starts
 from nextoken.backends.cuda.card import Card
 from nextoken.backends.cuda.kernels.arguments import Step
 from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
@@ -26,7 +26,6 @@ class Program:
         starts = table_starts(capacities)
         self._words = card.empty((starts[-1],), torch.int32)
         step = Step(*(self._words[start:stop] for start, stop in pairwise(starts)))
-        self._ids = step.tokens[:: WORDS[Domain.TOKENS]]
         self._memory = self._allocate(capacities)
         self.size = sum(tensor.nbytes for tensor in {id(it): it for it in self._memory.values()}.values())
 
@@ -39,11 +38,9 @@ class Program:
         self._last_reader = {name: op for op in lowering.plan.ops for name in op.inputs}
         self._graphs: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
-    def run(self, backend: Backend, batch: Batch, ids: torch.Tensor | None = None) -> list[dict[str, Floats]]:
-        """Queue a step, and return each segment's taps. `ids` on the card take the place of the batch's own."""
+    def run(self, backend: Backend, batch: Batch) -> list[dict[str, Floats]]:
+        """Queue a step, and return each segment's taps."""
         self._card.send(batch.words, self._words[: len(batch.words)])
-        if ids is not None:
-            self._ids[: len(ids)].copy_(ids)
         known: dict[str, list[Floats]] = {}
         counts = batch.counts[: Domain.PAGES]  # no grid depends on the pages
         for work in self._given:
