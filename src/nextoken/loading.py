@@ -2,7 +2,7 @@
 
 import os
 
-from nextoken.backends import memory, open_backend
+from nextoken.backends import memory, open_backend, quantized_copy
 from nextoken.backends.base import PAGE, Progress
 from nextoken.checkpoint import open_checkpoint
 from nextoken.engine import Engine
@@ -63,5 +63,6 @@ def load(
             f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
     identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
-    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, cache_bytes or IDLE_BYTES, identity)
+    copy, idle_bytes = quantized_copy(runner, checkpoint.plan, checkpoint.weights), cache_bytes or IDLE_BYTES
+    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, idle_bytes, identity, copy)
     return Model(checkpoint, engine)

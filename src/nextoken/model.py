@@ -215,8 +215,8 @@ class Model:
 
     def warm(self) -> None:
         """Prepare now the draft model that speculation would otherwise prepare in the background."""
-        if self.engine.speculator:
-            self.engine.backend.draft(wait=True)
+        for drafter in self.engine.drafters:
+            drafter.warm()
 
     def info(self) -> dict[str, Any]:
         """Shapes, parameters, memory and the kernels in use."""

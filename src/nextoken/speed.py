@@ -53,7 +53,7 @@ def measure_speed(model: Model, prompt_tokens: int = 512, new_tokens: int = 64, 
     Prefill can go no faster than the processor multiplies, and decode no faster than memory delivers the weights.
     Both limits are measured in every round, since they change with whatever else the machine is doing.
     """
-    if model.engine.speculator:
+    if model.engine.speculation:
         raise OptionError("Speculation would hide the speed of a plain step. Load the model with speculate=False.")
     room = max(model.context - 1, 1)
     prompt_tokens = min(whole_number("prompt_tokens", prompt_tokens, 1), room)

@@ -43,6 +43,7 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
         "cache_bytes_in_use": sum(shelf.touched * room.size for shelf, room in shelves),
         "cache_bytes": sum(room.count * room.size for room in rooms),
         **backend.describe(),
+        "draft_bytes": sum(drafter.weight_bytes for drafter in engine.drafters),
         **({} if backend.name == "cuda" else {"gpu": why_not_chosen(plan)}),
     }
 

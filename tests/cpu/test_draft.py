@@ -5,7 +5,8 @@ import threading
 import pytest
 from support.synthetic import ids, load
 
-from nextoken.backends.cpu import draft
+from nextoken.backends import memory
+from nextoken.engine.speculative import quantized
 
 
 def decode(model, tokens):
@@ -21,7 +22,7 @@ def decode(model, tokens):
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(draft, "SMALLEST", 0)
+    monkeypatch.setattr(quantized, "SMALLEST", 0)
 
 
 def test_it_is_made_after_some_use_and_then_fetched_at_once(tmp_path):
@@ -38,6 +39,6 @@ def test_it_is_not_made_where_it_would_not_be_used(options):
 
 def test_it_is_not_made_without_memory_to_spare(monkeypatch):
     model = load()
-    monkeypatch.setattr(draft.memory, "available", lambda: 1000)
+    monkeypatch.setattr(memory, "available", lambda: 1000)
     model.warm()
     assert decode(model, 150) == 0

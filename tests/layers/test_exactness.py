@@ -29,7 +29,7 @@ def run(model, **options):
 
 
 class Guesser:
-    """Stands in for the speculator: it knows the reply, and spoils its guesses from a different place each time."""
+    """Stands in for the speculation: it knows the reply, and spoils its guesses from a different place each time."""
 
     def __init__(self, tokens):
         self._tokens, self._random = tokens, np.random.default_rng(0)
@@ -42,7 +42,7 @@ class Guesser:
         right = self._random.integers(8)
         return {sequence: guesses[:right] + [token ^ 1 for token in guesses[right:]]}
 
-    def learn(self, segments, seconds):
+    def learn(self, batch_size, tokens, seconds):
         pass
 
 
@@ -73,7 +73,7 @@ def test_every_way_of_running_gives_the_same_bits(tiny, kind, precision):
     assert all(rows for _, rows in mates)
 
     model = load()
-    model.engine.speculator = Guesser(alone.tokens)
+    model.engine.speculation = Guesser(alone.tokens)
     guessed, rows = start(model)
     check(finish(model, guessed, rows))
     assert guessed.reply.drafted_tokens > NEW // 3
@@ -96,7 +96,7 @@ def test_guesses_are_taken_back_on_the_reference_too(tiny, kind):
     model = nextoken.load(tiny(kind), backend="reference", speculate=False)
     alone, rows = start(model)
     expected = finish(model, alone, rows)
-    model.engine.speculator = Guesser(alone.tokens)
+    model.engine.speculation = Guesser(alone.tokens)
     assert_close(run(model), expected)
 
 

@@ -81,7 +81,7 @@ def interpreting():
     Every load and store is checked against the memory that the kernel was given.
     """
     builder = interpreter.InterpreterBuilder
-    plain_dot, plain_cast = builder.create_dot, builder.cast_impl
+    plain_cast = builder.cast_impl
     edges = []  # where the memory of the running kernel's arguments starts and stops, in order
 
     def checked(access, mask_at):
@@ -108,8 +108,9 @@ def interpreting():
             rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
         return rewritten[function.fn](*args, **options)
 
-    def dot(self, a, b, *rest):
-        return plain_dot(self, _widened(a), _widened(b), *rest)
+    def dot(self, a, b, total, *_):  # not by BLAS, whose rounding depends on a row's place in the tile
+        product = np.einsum("ik,kj->ij", _widened(a).data, _widened(b).data, dtype=total.data.dtype)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
     def cast(self, source, kind):
         if kind.scalar == tl.bfloat16:

@@ -51,16 +51,13 @@ class Ledger(Backend):
         self.window, self.windows, self.states = window, Room(window_pages, bool(window)), Room(states, bool(states))
         self.memory = {"pages": {}, "windows": {}, "states": {}}
         self.steps = []  # the segments of each, as (start, stop)
-        self._drafts, self._salt = drafts, 0
+        self.drafts, self._salt = drafts, 0
 
     def step(self, plan, segments):
         self.steps.append([(segment.start, segment.stop) for segment in segments])
         outputs = [self._run(plan, segment) for segment in segments]
         self._salt = 0
         return outputs
-
-    def draft(self, wait=False):
-        return _Draft(self) if self._drafts else None
 
     def _run(self, plan, segment):
         assert segment.ids
@@ -123,8 +120,13 @@ class Ledger(Backend):
 class _Draft:
     """Writes entries of its own in the same cache, as a low-bit copy of a model does."""
 
+    weight_bytes = 0
+
     def __init__(self, ledger):
         self._ledger = ledger
+
+    def open(self):
+        return self
 
     def step(self, plan, segments):
         self._ledger._salt = 1
@@ -132,7 +134,10 @@ class _Draft:
 
 
 def engine_on(ledger, idle=10**6, speculate=True):
-    return Engine(ledger, PLAN, TOKENIZER, CONTEXT, speculate, idle)
+    engine = Engine(ledger, PLAN, TOKENIZER, CONTEXT, speculate, idle, copy=_Draft(ledger) if ledger.drafts else None)
+    for drafter in engine.drafters:
+        drafter.warm()
+    return engine
 
 
 def request(prompt, max_tokens, **options):

@@ -3,7 +3,7 @@
 from math import prod
 
 from nextoken.backends import memory
-from nextoken.backends.base import Backend, Progress
+from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.errors import OptionError
 from nextoken.plan import Plan
 from nextoken.weights import Weights
@@ -46,3 +46,15 @@ def open_backend(
     from nextoken.backends.cpu import open_cpu
 
     return open_cpu(plan, weights, context, precision, threads, cache_bytes, progress)
+
+
+def quantized_copy(backend: Backend, plan: Plan, weights: Weights) -> QuantizedCopy | None:
+    """Where a low-bit copy of the model pays as a drafter. Beside 8 bits, it costs what it saves."""
+    if (backend.name, backend.precision) != ("cpu", "exact"):
+        return None
+    from nextoken.backends.cpu.backend import CpuBackend
+    from nextoken.backends.cpu.draft import CpuCopy
+    from nextoken.backends.cpu.formats import is_quantised
+
+    assert isinstance(backend, CpuBackend)
+    return None if is_quantised(weights) else CpuCopy(backend, plan, weights)

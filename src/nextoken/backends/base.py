@@ -99,10 +99,21 @@ class Backend(ABC):
         Pages that are GONE read as zeros.
         """
 
-    def draft(self, wait: bool = False) -> "Backend | None":
-        """A cheaper copy of the model that shares this cache, if one is ready. Asking starts its preparation."""
-        return None
-
     def describe(self) -> dict[str, Any]:
         """Facts for `nextoken info`."""
         return {"backend": self.name, "precision": self.precision}
+
+
+class QuantizedCopy(ABC):
+    """A low-bit copy of a back end's model that is yet to be made. It will share that back end's cache and threads."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """In bytes."""
+
+    @abstractmethod
+    def open(
+        self, threads: int | None = None, progress: Progress | None = None, cached_only: bool = False
+    ) -> Backend | None:
+        """None if memory is short, or with `cached_only` if the disk cache lacks it. Steps may go on meanwhile."""

@@ -8,13 +8,13 @@ from time import perf_counter
 from weakref import WeakSet
 
 from nextoken.arrays import Floats, Ints
-from nextoken.backends.base import Backend, Output
+from nextoken.backends.base import Backend, Output, QuantizedCopy
 from nextoken.edits import Editor, Edits
 from nextoken.engine.hybrid import HybridPool
 from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.scheduler import Scheduler, cache_too_small
 from nextoken.engine.sequence import Piece, Request, Sequence
-from nextoken.engine.speculation import Speculator
+from nextoken.engine.speculative import Drafter, Speculation
 from nextoken.errors import NextokenError
 from nextoken.patches import Patches, PatchFunction, apply_patch
 from nextoken.plan import LOGITS, Plan
@@ -33,14 +33,15 @@ class Engine:
         speculate: bool,
         idle_bytes: int,
         identity: str | None = None,
+        copy: QuantizedCopy | None = None,
     ) -> None:
-        """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
+        """Prefixes that nobody is using may take `idle_bytes` before their pages are reused. `copy` may draft."""
         self.backend, self.tokenizer, self.context = backend, tokenizer, context
         self.editor = Editor(plan, identity)
         self._idle_bytes = idle_bytes
         logit_rows = max(LOGIT_BYTES // (4 * plan.named[LOGITS].width), 16)
         self.scheduler = Scheduler(self._empty_pool(), backend.chunk, logit_rows)
-        self.speculator = Speculator(backend, self.editor.prepare(Edits())) if speculate else None
+        self.speculation = Speculation(self.editor.prepare(Edits()), copy) if speculate else None
         self._driver: int | None = None  # the thread that is inside a step
         self._live: dict[Sequence, int] = {}  # each unfinished sequence, and the thread that submitted it
         self._taking: Sequence | None = None  # the one whose results are being taken in
@@ -54,6 +55,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def drafters(self) -> list[Drafter]:
+        return self.speculation.drafters if self.speculation else []
 
     def submit(self, request: Request) -> Sequence:
         """Queue a request. It makes progress whenever any thread calls `step`."""
@@ -150,7 +155,7 @@ class Engine:
             self._driver = None
 
     def _run(self, edits: Edits, batch: list[tuple[Sequence, int]]) -> None:
-        drafts = self.speculator.propose(batch, self.scheduler.pool) if self.speculator else {}
+        drafts = self.speculation.propose(batch, self.scheduler.pool) if self.speculation else {}
         segments, patched = [], frozenset[str]()
         for sequence, count in batch:
             start, patches = sequence.computed, sequence.request.patches
@@ -179,8 +184,8 @@ class Engine:
                 sequence.error = error
             self._taking = None
             self.scheduler.advanced(sequence)
-        if self.speculator:
-            self.speculator.learn(segments, elapsed)
+        if self.speculation:
+            self.speculation.learn(len(segments), sum(len(segment.ids) for segment in segments), elapsed)
 
     def _take(self, sequence: Sequence, count: int, draft: list[int], result: Output) -> None:
         request, logits = sequence.request, result.logits

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from nextoken.arrays import Floats
 from nextoken.edits import Edits
-from nextoken.engine.lookup import Lookup
 from nextoken.engine.pages import PageTable
 from nextoken.engine.privacy import Guard
 from nextoken.errors import NextokenError
@@ -102,7 +101,7 @@ class Sequence:
         self.guard = Guard(self.tokens, tokenizer, request.turn_end) if request.guarded else None
         self.limit = request.reach(context)
         self.sampler = Sampler(request.sampling, request.prompt, tokenizer.size, request.choice, request.constraint)
-        self.table, self.lookup = PageTable(), Lookup()
+        self.table = PageTable()
         self.computed = 0  # positions whose keys and values are in the cache
         self.reached = 0  # the most that had been computed when it was sent back to wait
         self.logits_from = len(self.tokens) - 1  # the first position whose logits are still wanted

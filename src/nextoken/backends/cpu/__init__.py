@@ -7,7 +7,6 @@ from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress
 from nextoken.backends.cpu import isa as isas
 from nextoken.backends.cpu.backend import CpuBackend
-from nextoken.backends.cpu.draft import DraftWeights
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.kvcache import KvCache
 from nextoken.backends.cpu.preparation import prepare_store
@@ -37,6 +36,4 @@ def open_cpu(
     spare = max(free - size, 0)
     cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
     store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
-    drafts = precision == "exact" and not is_quantised(weights)  # beside 8 bits, a draft costs what it saves
-    draft_weights = DraftWeights(plan, weights, isa) if drafts else None
-    return CpuBackend(plan, precision, store, cache, crew, isa, draft_weights)
+    return CpuBackend(plan, precision, store, cache, crew, isa)

@@ -9,7 +9,6 @@ from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.batch import Batch
-from nextoken.backends.cpu.draft import DraftWeights
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Fixed
 from nextoken.backends.cpu.kernels import attention, experts
@@ -27,16 +26,7 @@ PROGRAMS = 32
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(
-        self,
-        plan: p.Plan,
-        precision: str,
-        store: Store,
-        cache: KvCache,
-        crew: Crew,
-        isa: Isa,
-        draft_weights: DraftWeights | None = None,
-    ) -> None:
+    def __init__(self, plan: p.Plan, precision: str, store: Store, cache: KvCache, crew: Crew, isa: Isa) -> None:
         self.precision, self.store, self.cache, self.crew, self.isa = precision, store, cache, crew, isa
         self.pages, self.page_bytes, self.weight_bytes = cache.pages, cache.page_bytes, store.memory.nbytes
         self.window, self.windows, self.states = cache.window, cache.windows, cache.states
@@ -54,8 +44,6 @@ class CpuBackend(Backend):
         workspaces += [experts.workspace_bytes(matrix.form, matrix.width) for matrix, _ in self._experts]
         self._workspace = reserve(crew.threads * max(workspaces, default=0))
         self._arena = Arena()
-        self._plan, self._draft_weights = plan, draft_weights
-        self._draft: CpuBackend | None = None
         self._programs: dict[p.Plan, Program] = {}
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
@@ -86,17 +74,6 @@ class CpuBackend(Backend):
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         return self.store.floats(name, start, stop)
 
-    def draft(self, wait: bool = False) -> Backend | None:
-        if (weights := self._draft_weights) is None:
-            return None
-        if wait:
-            weights.prepare(self.crew.threads)
-        else:
-            weights.want()
-        if self._draft is None and weights.store:
-            self._draft = CpuBackend(self._plan, "draft", weights.store, self.cache, self.crew, self.isa)
-        return self._draft
-
     def describe(self) -> dict[str, Any]:
         formats = Counter(str(matrix.form) for matrix in self.store.matrices.values())
         return {
@@ -107,5 +84,4 @@ class CpuBackend(Backend):
             "cache_format": "int16" if self.cache.integers else "float32",
             "step_bytes": sum(matrix.panels.nbytes for matrix in self._products)
             + sum(matrix.panels.nbytes * op.shape[0] for matrix, op in self._experts),
-            "draft_bytes": self._draft.weight_bytes if self._draft else 0,
         }

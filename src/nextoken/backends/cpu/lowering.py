@@ -29,9 +29,7 @@ class Tables:
 
 
 class Lowering:
-    def __init__(
-        self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed
-    ) -> None:
+    def __init__(self, plan: p.Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
         self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
         self.schedule = Schedule()
         self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none

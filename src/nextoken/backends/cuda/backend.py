@@ -1,14 +1,13 @@
 """The `cuda` back end: weights and a cache on the device, and a program for each plan and size of step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from nextoken import plan as p
-from nextoken.arrays import Array, Floats
+from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import Batch, Domain

@@ -1,0 +1,73 @@
+"""What speculative decoding learns as it runs: acceptance rates and step costs, and so which drafts pay."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+MAX_TOKENS = 12  # in a speculative step, over all its sequences
+PROBES = (4, 128)  # steps between two plain ones, at first and at most
+OVERHEAD = 0.04  # of a step: what draft tokens cost outside the back end, where it is not measured
+
+
+class DraftToken(NamedTuple):
+    token: int
+    evidence: Hashable  # draft tokens with equal evidence share an acceptance rate
+    acceptance: float  # the chance that it stands, if those before it do
+
+
+class Draft(NamedTuple):
+    tokens: list[DraftToken]
+    cost: float = 0.0  # of making it, in one-token steps
+
+
+class Estimates:
+    """Moving averages, which start from cautious priors."""
+
+    def __init__(self) -> None:
+        self.step_seconds = 0.0  # of a one-token step; 0 until one is timed
+        self._costs = [1 + 0.06 * (count - 1) for count in range(MAX_TOKENS + 1)]  # by tokens, in one-token steps
+        self._times_timed = [0] * len(self._costs)
+        self._acceptance: dict[Hashable, float] = {}
+        self._drafted_steps, self._probe_after = 0, PROBES[0]
+
+    @property
+    def needs_plain_step(self) -> bool:
+        """While every step holds drafts, nothing shows what one without them would cost."""
+        return self._drafted_steps >= self._probe_after
+
+    def rated(self, token: int, evidence: Hashable, prior: float) -> DraftToken:
+        return DraftToken(token, evidence, self._acceptance.setdefault(evidence, prior))
+
+    def best_length(self, draft: Draft, batch_size: int) -> tuple[int, float]:
+        """How many of the draft's tokens promise the most tokens for the time, and that speed-up."""
+        best = 0, 1 / (draft.cost + self._costs[batch_size])
+        chance, expected = 1.0, 1.0 - OVERHEAD
+        for count, token in enumerate(draft.tokens, 1):
+            chance *= token.acceptance
+            expected += chance
+            if (speedup := expected / (draft.cost + self._costs[batch_size * (count + 1)])) > best[1]:
+                best = count, speedup
+        return best
+
+    def record_verdict(self, token: DraftToken, accepted: bool) -> None:
+        self._acceptance[token.evidence] += (accepted - self._acceptance[token.evidence]) / 24
+
+    def record_step(self, count: int, seconds: float, drafted: bool) -> None:
+        costs = self._costs
+        self.step_seconds = self.step_seconds or seconds / costs[count]
+        cost = min(seconds / self.step_seconds, 1.5 * costs[count])  # one stall is no evidence
+        if self.needs_plain_step:  # its surprise is in how sizes compare, so the time of the larger ones stays as it is
+            factor = (cost / costs[count]) ** 0.5
+            self.step_seconds *= factor
+            costs[count + 1 :] = [max(larger / factor, costs[count]) for larger in costs[count + 1 :]]
+            self._drafted_steps = 0
+            self._probe_after = min(2 * self._probe_after, PROBES[1]) if factor > 0.85 else PROBES[0]
+            return
+        self._drafted_steps = self._drafted_steps + 1 if drafted else 0
+        self.step_seconds *= 1 + (cost / costs[count] - 1) / 4
+        if count > 1:
+            costs[count] += (max(cost, 1.0) - costs[count]) / 8
+            self._times_timed[count] += 1
+            # Sizes that look dear are not tried, so they drift to what this one suggests: quickly, if seldom timed.
+            slope = (costs[count] - 1) / (count - 1)
+            for other in range(2, MAX_TOKENS + 1):
+                costs[other] += (1 + slope * (other - 1) - costs[other]) / min(2 + self._times_timed[other], 128)
