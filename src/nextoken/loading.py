@@ -3,7 +3,8 @@
 import os
 
 from nextoken.backends import memory, open_backend, quantized_copy
-from nextoken.backends.base import PAGE, Progress
+from nextoken.backends.cache import PAGE, Kind
+from nextoken.backends.base import Progress
 from nextoken.checkpoint import open_checkpoint
 from nextoken.engine import Engine
 from nextoken.errors import CapacityError, OptionError
@@ -56,8 +57,8 @@ def load(
         cache_bytes=cache_bytes,
         progress=progress,
     )
-    if not runner.pages:
-        least = runner.page_bytes + runner.windows.size + runner.states.size
+    if not runner.layout.blocks[Kind.PAGES].number:
+        least = runner.layout.least_bytes
         raise CapacityError(
             f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
             f"{PAGE} positions. Raise cache_bytes or free some memory."

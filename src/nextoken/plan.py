@@ -265,3 +265,21 @@ class Plan:
     def digest(self) -> str:
         """Changes with any setting of any operation."""
         return xxhash.xxh3_128_hexdigest(repr(self).encode())
+
+    @cached_property
+    def picked(self) -> frozenset[str]:
+        """The values that have rows only for the tokens whose logits are wanted."""
+        names: set[str] = set()
+        for op in self.ops:
+            if isinstance(op, Pick) or not names.isdisjoint(op.inputs):
+                names.add(op.name)
+        return frozenset(names)
+
+    @cached_property
+    def last_uses(self) -> Mapping[str, list[str]]:
+        """For each operation, the values that are not needed after it. A tap is, and so is one with a second name."""
+        kept = {*self.taps, *(op.inputs[0] for op in self.ops if isinstance(op, Alias))}
+        uses: dict[str, list[str]] = {}
+        for name, reader in {name: op.name for op in self.ops for name in op.inputs if name not in kept}.items():
+            uses.setdefault(reader, []).append(name)
+        return uses

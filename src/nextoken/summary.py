@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from nextoken.architecture import Architecture, Attention, Block, Experts, GatedDelta
-from nextoken.backends.base import PAGE, Room
+from nextoken.backends.cache import PAGE, Kind
 from nextoken.backends.cuda import why_not_chosen
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine
@@ -19,8 +19,8 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
     products = [sizes[op.weight] for op in plan.ops if isinstance(op, Linear)][:-1]  # the last product is the head
     products += [sizes[op.weights[0]] * op.shape[0] for op in plan.ops if isinstance(op, ExpertLinear)]
     attention = next((block.mixer for block in model.blocks if isinstance(block.mixer, Attention)), None)
-    rooms = (Room(backend.pages, backend.page_bytes), backend.windows, backend.states)
-    shelves = zip(engine.scheduler.pool.shelves, rooms, strict=False)
+    pools = backend.layout.blocks
+    shelves = zip(engine.scheduler.pool.shelves, pools, strict=True)
     return {
         "model": checkpoint.name,
         "family": model.family,
@@ -39,9 +39,9 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
         "parameters_saved": sizes["embed"] if model.tied else 0,
         "token_operations": 2 * sum(products),
         "weight_bytes": backend.weight_bytes,
-        "cache_bytes_per_token": backend.page_bytes // PAGE,
-        "cache_bytes_in_use": sum(shelf.touched * room.size for shelf, room in shelves),
-        "cache_bytes": sum(room.count * room.size for room in rooms),
+        "cache_bytes_per_token": pools[Kind.PAGES].size // PAGE,
+        "cache_bytes_in_use": sum(shelf.touched * pool.size for shelf, pool in shelves),
+        "cache_bytes": sum(pool.number * pool.size for pool in pools),
         **backend.describe(),
         "draft_bytes": sum(drafter.weight_bytes for drafter in engine.drafters),
         **({} if backend.name == "cuda" else {"gpu": why_not_chosen(plan)}),
@@ -50,14 +50,14 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
 
 def _unusual(model: Architecture, engine: Engine) -> dict[str, Any]:
     """Facts that only some models have."""
-    backend, kinds = engine.backend, Counter(map(_mixer_name, model.blocks))
+    layout, kinds = engine.backend.layout, Counter(map(_mixer_name, model.blocks))
     facts: dict[str, Any] = {}
     if kinds.keys() != {"attention"}:
         facts["mixers"] = [f"{count} {kind}" for kind, count in kinds.items()]
-    if backend.window:
-        facts |= {"window": backend.window, "window_bytes_per_token": backend.windows.size // PAGE}
-    if backend.states.size:
-        facts["state_bytes_per_sequence"] = backend.states.size
+    if layout.window:
+        facts |= {"window": layout.window, "window_bytes_per_token": layout.blocks[Kind.WINDOW_PAGES].size // PAGE}
+    if layout.blocks[Kind.STATES].size:
+        facts["state_bytes_per_sequence"] = layout.blocks[Kind.STATES].size
     if experts := next((block.mlp for block in model.blocks if isinstance(block.mlp, Experts)), None):
         facts |= {"experts": experts.count, "experts_per_token": experts.chosen}
     return facts

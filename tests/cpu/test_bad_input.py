@@ -6,11 +6,10 @@ import inspect
 import numpy as np
 import pytest
 from support.rig import assert_same_bits
-from support.synthetic import VOCABULARY, ids, load
+from support.synthetic import VOCABULARY, ids, load, segment
 
 import nextoken
 from nextoken import NextokenError, OptionError, PromptError
-from nextoken.backends.base import Segment
 from nextoken.edits import Edits
 
 ODD = [None, True, -1, 0, 2**70, 1.5, np.nan, "", "w1", "\ud800", b"w1", [], [[]], [None], [-1], [2**70], {}, {1: 2}]
@@ -25,25 +24,25 @@ def model():
 @pytest.mark.parametrize(
     "segment",
     [
-        Segment([], 0, [0], 0),
-        Segment([-1], 0, [0]),
-        Segment([1, VOCABULARY], 0, [0]),
-        Segment([1], -1, [0]),
-        Segment([1] * 70, -3, [0, 1]),
-        Segment([1], 200, [0, 1, 2, 3]),
-        Segment([1], 2**70, [0]),
-        Segment([1], 0, []),
-        Segment([1, 2], 63, [0]),
-        Segment([1], 0, [-1]),
-        Segment([1], 64, [0, 10**6]),
-        Segment([1], 64, [10**6, 0]),
-        Segment([1], 0, [0], 2),
-        Segment([1], 0, [0], -1),
+        segment([], 0, [0], 0),
+        segment([-1], 0, [0]),
+        segment([1, VOCABULARY], 0, [0]),
+        segment([1], -1, [0]),
+        segment([1] * 70, -3, [0, 1]),
+        segment([1], 200, [0, 1, 2, 3]),
+        segment([1], 2**70, [0]),
+        segment([1], 0, []),
+        segment([1, 2], 63, [0]),
+        segment([1], 0, [-1]),
+        segment([1], 64, [0, 10**6]),
+        segment([1], 64, [10**6, 0]),
+        segment([1], 0, [0], 2),
+        segment([1], 0, [0], -1),
     ],
-    ids=lambda segment: f"{segment.ids[:2]} at {segment.start} in {segment.pages} for {segment.outputs}",
+    ids=lambda segment: f"{segment.ids[:2]} at {segment.start} in {segment.blocks[0]} for {segment.outputs}",
 )
 def test_a_bad_segment_is_refused(segment):
-    model, good = load("learned", context=200, cache_bytes=1 << 20), Segment(ids(3), 0, [4], 3)
+    model, good = load("learned", context=200, cache_bytes=1 << 20), segment(ids(3), 0, [4], 3)
     backend, plan = model.engine.backend, model.engine.editor.prepare(Edits())
     with pytest.raises(PromptError):
         backend.step(plan, [good, segment])
@@ -53,7 +52,7 @@ def test_a_bad_segment_is_refused(segment):
 def test_the_last_id_position_and_page_are_usable():
     model = load("learned", cache_bytes=2 << 20)
     backend, plan, prompt = model.engine.backend, model.engine.editor.prepare(Edits()), [VOCABULARY - 1] * 1024
-    (output,) = backend.step(plan, [Segment(prompt, 0, range(backend.pages - 16, backend.pages))])
+    (output,) = backend.step(plan, [segment(prompt, 0, range(backend.layout.blocks[0].number - 16, backend.layout.blocks[0].number))])
     assert_same_bits(output.logits.copy(), model.logits(prompt)[-1:])
     assert backend.step(plan, []) == []
 

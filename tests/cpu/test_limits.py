@@ -200,7 +200,7 @@ def test_a_model_larger_than_memory_names_both_sizes_and_what_would_fit(monkeypa
 def test_a_cache_too_small_for_one_page_or_for_the_prompt():
     with pytest.raises(CapacityError, match="cache_bytes"):
         load(cache_bytes=100)
-    model = load("learned", cache_bytes=2 * load("learned").engine.backend.page_bytes)
+    model = load("learned", cache_bytes=2 * load("learned").engine.backend.layout.least_bytes)
     with pytest.raises(CapacityError, match=r"needs 200 positions.*holds 128"):
         model.generate(ids(200))
     assert len(model.generate(ids(100), max_tokens=20, ignore_end=True).ids) == 20

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from support.synthetic import segment
 from support.tiny import random_ids, write_tiny
 
 import nextoken
-from nextoken.backends.base import Segment
 from nextoken.edits import Edits
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.streaming import Stream
@@ -52,7 +52,7 @@ def test_running_out_of_memory_leaves_the_model_usable(pair, on_card, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "segment", [Segment([258], 0, [0]), Segment([1], 64, [0]), Segment([1], 0, [1 << 30]), Segment([1], 256, [0] * 5)]
+    "segment", [segment([258], 0, [0]), segment([1], 64, [0]), segment([1], 0, [1 << 30]), segment([1], 256, [0] * 5)]
 )
 def test_no_kernel_is_given_a_bad_address(tiny, load, segment):
     engine = load(tiny("small")).engine

@@ -5,7 +5,7 @@ import random
 import pytest
 from support.ledger import Ledger, engine_on, reply_to, run
 
-from nextoken.backends.budget import UNLIMITED, divide
+from nextoken.backends.cache import UNLIMITED, divide
 from nextoken.errors import CapacityError
 
 WINDOWED = {"pages": 100, "window": 100, "window_pages": 100}

@@ -192,7 +192,7 @@ def test_a_sweep_over_heads(model, hook):
 
 def test_a_sweep_in_a_cache_of_one_page(load):
     toy = load("post")
-    tight = load("post", cache_bytes=toy.engine.backend.page_bytes)
+    tight = load("post", cache_bytes=toy.engine.backend.layout.least_bytes)
     sweep = tight.sweep("Explain RAG is", "a RAG method", "a")
     np.testing.assert_array_equal(sweep.scores, toy.sweep("Explain RAG is", "a RAG method", "a").scores)
     assert sweep.baseline == log_softmax(toy.predict("Explain RAG is").logits)[3]

@@ -72,7 +72,7 @@ def test_a_full_context_is_traced(load):
 
 def test_a_prompt_that_the_cache_cannot_hold_is_refused(load, toy):
     with pytest.raises(nextoken.CapacityError, match="Raise cache_bytes"):
-        load("post", cache_bytes=toy.engine.backend.page_bytes).trace([3] * 65, STREAM)
+        load("post", cache_bytes=toy.engine.backend.layout.least_bytes).trace([3] * 65, STREAM)
 
 
 def test_a_prompt_of_several_steps_is_joined(load, backend):

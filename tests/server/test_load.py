@@ -26,7 +26,7 @@ def story(number):
 @pytest.fixture(scope="module")
 def cramped(tiny_folder, tiny):
     """Room for 1,024 positions, and for 40 replies in the queue."""
-    cache = 16 * tiny.engine.backend.page_bytes
+    cache = 16 * tiny.engine.backend.layout.least_bytes
     with serve("-m", tiny_folder, "--threads", 1, "--cache-bytes", cache, "--max-queue", 40) as server:
         yield server
 

@@ -6,8 +6,9 @@ A wrong, stale or overwritten page or state fails an assertion at once, or else 
 import numpy as np
 
 from nextoken.architecture import Architecture, Attention, Block, FeedForward, Norm
-from nextoken.backends.base import GONE, MOST_GUESSES, PAGE, Backend, Output, Room
-from nextoken.backends.budget import UNLIMITED
+from nextoken.backends.cache import GONE, PAGE
+from nextoken.backends.base import MOST_GUESSES, Backend, Output
+from nextoken.backends.cache import UNLIMITED, Blocks, CacheLayout, Kind
 from nextoken.engine import Engine, Request
 from nextoken.sampling import Sampling
 from nextoken.text import Tokenizer
@@ -47,9 +48,9 @@ class Ledger(Backend):
     weight_bytes = 0
 
     def __init__(self, pages=None, window=0, window_pages=0, states=0, chunk=100, drafts=False):
-        self.pages, self.page_bytes, self.chunk = pages or UNLIMITED, int(bool(pages)), chunk
-        self.window, self.windows, self.states = window, Room(window_pages, bool(window)), Room(states, bool(states))
-        self.memory = {"pages": {}, "windows": {}, "states": {}}
+        blocks = Blocks(pages or UNLIMITED, bool(pages)), Blocks(window_pages, bool(window)), Blocks(states, bool(states))
+        self.layout, self.chunk = CacheLayout(CONTEXT, window, blocks, {}), chunk
+        self.memory = {kind: {} for kind in Kind}
         self.steps = []  # the segments of each, as (start, stop)
         self.drafts, self._salt = drafts, 0
 
@@ -62,15 +63,15 @@ class Ledger(Backend):
     def _run(self, plan, segment):
         assert segment.ids
         assert segment.guesses <= MOST_GUESSES + 1
-        tables = {"pages": (segment.pages, self.pages, 0)} if self.page_bytes else {}
-        if self.window:
-            first = max(segment.start + 1 - self.window, 0)
-            tables["windows"] = (segment.window_pages, self.windows.count, first)
+        window, pools = self.layout.window, self.layout.blocks
+        firsts = {Kind.PAGES: 0, Kind.WINDOW_PAGES: max(segment.start + 1 - window, 0)}
+        tables = {kind: (segment.blocks[kind], pools[kind].number, firsts[kind]) for kind in firsts if pools[kind].size}
         digests = {self._read(kind, *table, segment.start) for kind, table in tables.items()}
-        history = {}
-        if self.states.count:
-            assert 0 <= segment.state < self.states.count
-            history = self.memory["states"][segment.state] if segment.start else {}
+        history, state = {}, None
+        if pools[Kind.STATES].size:
+            (state,) = segment.blocks[Kind.STATES]
+            assert 0 <= state < pools[Kind.STATES].number
+            history = self.memory[Kind.STATES][state] if segment.start else {}
             digests.add(history[segment.start] if segment.start else None)
         (digest,) = digests if segment.start else [int(bool(segment.patches))]
         history = {at: kept for at, kept in history.items() if at < segment.start} | {segment.start: digest}
@@ -84,7 +85,7 @@ class Ledger(Backend):
                 assert 0 <= table[position // PAGE] < size
                 self.memory[kind].setdefault(table[position // PAGE], {})[position % PAGE] = entry
         kept = {at: digest for at, digest in history.items() if at >= segment.stop - segment.guesses}
-        self.memory["states"][segment.state] = kept
+        self.memory[Kind.STATES][state] = kept
         for patch in segment.patches.values():
             patch(np.zeros((len(segment.ids), 2), np.float32), segment.positions)
         return Output(logits[len(logits) - segment.outputs :], dict.fromkeys(plan.taps, segment.positions))
@@ -98,17 +99,8 @@ class Ledger(Backend):
             digest = after
         return digest
 
-    def _copy(self, kind, source, target):
+    def copy_block(self, kind, source, target):
         self.memory[kind][target] = dict(self.memory[kind].get(source, {}))
-
-    def copy_page(self, source, target):
-        self._copy("pages", source, target)
-
-    def copy_window_page(self, source, target):
-        self._copy("windows", source, target)
-
-    def copy_state(self, source, target):
-        self._copy("states", source, target)
 
     def weight(self, name, start=0, stop=None):
         raise NotImplementedError

@@ -6,7 +6,8 @@ import numpy as np
 
 from nextoken import plan as p
 from nextoken.backends import open_backend
-from nextoken.backends.base import PAGE, Segment
+from nextoken.backends.cache import PAGE
+from nextoken.backends.base import Segment
 from nextoken.backends.reference import evaluate
 from nextoken.recorder import Recorder
 from nextoken.weights import Codes, Grid, Tensor, Weights
@@ -86,7 +87,7 @@ class Rig(Recorder):
     def run(self, start=0, stop=None):
         """Every value at those positions. A token's id is its position."""
         ids = list(range(start, self.positions if stop is None else stop))
-        self.segment = Segment(ids, start, self.pages, len(ids), window_pages=self.pages)
+        self.segment = Segment(ids, start, (self.pages, self.pages, ()), len(ids))
         self.values = self.backend.step(self.tapped, [self.segment])[0].taps
         return self.values
 

@@ -94,7 +94,7 @@ def ids(count, seed=0):
 
 def segment(tokens, start, pages, outputs=1, **options):
     """With the same numbers for both kinds of page."""
-    return Segment(tokens, start, pages, outputs, window_pages=pages, **options)
+    return Segment(tokens, start, (pages, pages, [0]), outputs, **options)
 
 
 def run_script(script):

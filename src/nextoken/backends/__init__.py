@@ -4,6 +4,7 @@ from math import prod
 
 from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
+from nextoken.backends.cache import cache_budget
 from nextoken.errors import OptionError
 from nextoken.plan import Plan
 from nextoken.weights import Weights
@@ -41,7 +42,7 @@ def open_backend(
             raise OptionError(f"The reference back end has no {precision}; use backend='cpu' for it.", "precision")
         needed = 4 * sum(prod(shape) for shape in plan.weights.values())
         spare = memory.require("the reference back end", {"the reference back end": needed})
-        return ReferenceBackend(plan, weights, cache_bytes or spare // 2)
+        return ReferenceBackend(plan, weights, context, cache_budget(cache_bytes, spare))
 
     from nextoken.backends.cpu import open_cpu
 

@@ -8,26 +8,13 @@ from typing import Any, Literal
 import numpy as np
 
 from nextoken.arrays import Floats, Ints
+from nextoken.backends.cache import CHUNK, CacheLayout, Kind
 from nextoken.patches import PatchFunction
 from nextoken.plan import CacheOp, Plan
 
-PAGE = 64  # positions in one page of the cache
-GONE = -1  # stands for a page that a sliding window has left behind
 MOST_GUESSES = 16  # tokens that recurrent layers can take back
 
 Progress = Callable[[str, int, int], None]  # (what is being prepared, done, total)
-
-
-def pages_for(positions: int) -> int:
-    return -(-positions // PAGE)
-
-
-@dataclass(frozen=True)
-class Room:
-    """`count` pieces of memory, of `size` bytes each."""
-
-    count: int = 0
-    size: int = 0
 
 
 @dataclass(slots=True)
@@ -36,16 +23,13 @@ class Segment:
 
     ids: Sequence[int]
     start: int  # the position of the first
-    pages: Sequence[int]  # page `i` holds positions from `i * PAGE`; earlier positions are already written
+    # By kind. Page `i` holds positions from `i * PAGE`, and those before `start` are written already. Window pages
+    # that no token here sees may be GONE. There is one state, whose contents do not matter at position 0.
+    blocks: Sequence[Sequence[int]]
     outputs: int = 1  # logits are wanted for this many tokens, at the end
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
-    window_pages: Sequence[int] = ()  # as `pages`, for layers with a window; those that no token here sees may be GONE
-    state: int | None = None  # where recurrent layers keep theirs; at position 0 its contents do not matter
     guesses: int = 0  # the sequence's next segment may start up to this many positions before `stop`
     decode: bool = False  # the ids are a reply's latest token and any draft tokens; else it is a prefill
-
-    def pages_of(self, op: CacheOp) -> Sequence[int]:
-        return self.window_pages if op.attention.window else self.pages
 
     @property
     def stop(self) -> int:
@@ -67,26 +51,16 @@ class Output:
 class Backend(ABC):
     name: str
     precision: str
-    pages: int  # how many the cache has, for the layers that keep every position
-    page_bytes: int
-    window = 0  # the widest of the layers that have one
-    windows = Room()  # the pages of those layers
-    states = Room()  # each has room for every recurrent layer of one sequence
+    layout: CacheLayout
     weight_bytes: int
-    chunk = 256  # tokens in a step that is long enough to be efficient and short enough to interrupt
+    chunk = CHUNK  # the most prompt tokens in a step
 
     @abstractmethod
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         """Run `plan`, which `edits.prepare` made. Not reentrant."""
 
     @abstractmethod
-    def copy_page(self, source: int, target: int) -> None: ...
-
-    @abstractmethod
-    def copy_window_page(self, source: int, target: int) -> None: ...
-
-    @abstractmethod
-    def copy_state(self, source: int, target: int) -> None: ...
+    def copy_block(self, kind: Kind, source: int, target: int) -> None: ...
 
     @abstractmethod
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:

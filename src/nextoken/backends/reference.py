@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from nextoken import plan as p
 from nextoken.architecture import Activation, Norm
 from nextoken.arrays import Array, Floats
 from nextoken.backends import memory, recurrent
-from nextoken.backends.base import GONE, PAGE, Backend, Output, Segment, pages_for
-from nextoken.backends.budget import divide, widest_window
+from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.cache import GONE, PAGE, CacheLayout, Kind, kind_of, pages_for
 from nextoken.errors import CapacityError
 from nextoken.patches import AffinePatch, apply_patch
 from nextoken.weights import Weights
@@ -166,28 +166,22 @@ def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Back
     return y.astype(np.float32, copy=False)
 
 
-Pages = dict[int, dict[tuple[int, str], Floats]]  # page → (layer, part) → [PAGE, heads, head width]
+def _kept_bytes(op: p.Remember | p.Recurrence) -> int:
+    if isinstance(op, p.Recurrence):
+        return 4 * max(math.prod(op.state_shape), 1)
+    return 4 * PAGE * op.attention.kv_heads * op.attention.head_width
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     precision = "exact"
 
-    def __init__(self, plan: p.Plan, weights: Weights, cache_bytes: int) -> None:
+    def __init__(self, plan: p.Plan, weights: Weights, context: int, cache_bytes: int) -> None:
         self._weights = {name: tensor.floats() for name, tensor in weights.tensors.items()}
         self.weight_bytes = sum(array.nbytes for array in self._weights.values())
-        self._pages: Pages = {}
-        self._window_pages: Pages = {}
-        self._states: dict[int, dict[str, dict[int, Floats]]] = {}  # slot → name → position → the state before it
-        cached = [op.attention for op in plan.ops if isinstance(op, p.Remember)]
-        page_bytes, window_bytes = (
-            4 * PAGE * sum(spec.kv_heads * spec.head_width for spec in cached if bool(spec.window) == slides)
-            for slides in (False, True)
-        )
-        state_bytes = sum(4 * max(math.prod(op.state_shape), 1) for op in plan.ops if isinstance(op, p.Recurrence))
-        self.window = widest_window(plan)
-        pages, self.windows, self.states = divide(cache_bytes, (page_bytes, window_bytes, state_bytes), self.window)
-        self.pages, self.page_bytes = pages.count, pages.size
+        self.layout = CacheLayout.of(plan, context, _kept_bytes, cache_bytes)
+        # A page: (layer, part) → [PAGE, heads, head width]. A state: name → position → the state before it.
+        self._blocks: dict[tuple[Kind, int], dict[Any, Any]] = {}
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
         with np.errstate(all="ignore"):  # a NaN is reported where the token is chosen
@@ -195,7 +189,6 @@ class ReferenceBackend(Backend):
 
     def _run(self, plan: p.Plan, segment: Segment) -> Output:
         values: dict[str, Floats] = {}
-        last_reader = {name: op for op in plan.ops for name in op.inputs if name not in plan.taps}
         for op in plan.ops:
             inputs = [values[name] for name in op.inputs]
             if isinstance(op, p.Remember):
@@ -204,14 +197,13 @@ class ReferenceBackend(Backend):
                 values[op.name] = self._recur(op, inputs, segment)
             else:
                 values[op.name] = evaluate(op, inputs, segment, self)
-            for name in op.inputs:
-                if last_reader.get(name) is op:
-                    values.pop(name, None)
+            for name in plan.last_uses.get(op.name, ()):
+                del values[name]
         return Output(values[p.LOGITS], {name: values[name].copy() for name in plan.taps})
 
     def _remember(self, op: p.Remember, rows: Floats, segment: Segment) -> Floats:
         for position, row in enumerate(rows, segment.start):
-            page = self._cache(op).setdefault(segment.pages_of(op)[position // PAGE], {})
+            page = self._block(op, segment, position // PAGE)
             if (op.layer, op.part) not in page:
                 page[op.layer, op.part] = np.zeros((PAGE, *row.shape), np.float32)
             page[op.layer, op.part][position % PAGE] = row
@@ -219,8 +211,7 @@ class ReferenceBackend(Backend):
 
     def _recur(self, op: p.Recurrence, inputs: list[Floats], segment: Segment) -> Floats:
         """The states that the next segment may start from are kept."""
-        assert segment.state is not None
-        slot = self._states.setdefault(segment.state, {})
+        slot = self._block(op, segment, 0)
         history = slot[op.state] if segment.start else {0: recurrent.blank(op)}
         state, earliest = history[segment.start], segment.stop - segment.guesses
         slot[op.state] = {position: kept for position, kept in history.items() if earliest <= position <= segment.start}
@@ -231,23 +222,17 @@ class ReferenceBackend(Backend):
                 slot[op.state][position] = state
         return y
 
-    def _cache(self, op: p.CacheOp) -> Pages:
-        return self._window_pages if op.attention.window else self._pages
+    def _block(self, op: p.CacheOp | p.Recurrence, segment: Segment, index: int) -> dict[Any, Any]:
+        return self._blocks.setdefault((kind_of(op), segment.blocks[kind_of(op)][index]), {})
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         blank = np.zeros((PAGE, op.attention.kv_heads, op.attention.head_width), np.float32)
-        pages = segment.pages_of(op)[: pages_for(segment.stop)]
-        rows = [blank if page == GONE else self._cache(op)[page][op.layer, part] for page in pages]
+        pages = segment.blocks[kind_of(op)][: pages_for(segment.stop)]
+        rows = [blank if page == GONE else self._blocks[kind_of(op), page][op.layer, part] for page in pages]
         return np.concatenate(rows)[: segment.stop]
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = deepcopy(self._pages.get(source, {}))
-
-    def copy_window_page(self, source: int, target: int) -> None:
-        self._window_pages[target] = deepcopy(self._window_pages[source])
-
-    def copy_state(self, source: int, target: int) -> None:
-        self._states[target] = deepcopy(self._states[source])
+    def copy_block(self, kind: Kind, source: int, target: int) -> None:
+        self._blocks[kind, target] = deepcopy(self._blocks.get((kind, source), {}))
 
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         return self._weights[name][start:stop]

@@ -241,9 +241,8 @@ class Engine:
                 self._recover(retry=True)
 
     def _empty_pool(self) -> PagePool:
-        if self.backend.window or self.backend.states.size:
-            return HybridPool(self.backend, self._idle_bytes)
-        return PagePool(self.backend, self._idle_bytes // self.backend.page_bytes)
+        _, *others = self.backend.layout.blocks
+        return (HybridPool if any(pool.size for pool in others) else PagePool)(self.backend, self._idle_bytes)
 
 
 _engines: WeakSet[Engine] = WeakSet()

@@ -7,28 +7,23 @@ point and the state at it must have been kept too. They are kept where a sequenc
 
 from collections.abc import Iterator, Sequence
 
-from nextoken.backends.base import GONE, PAGE, Backend, pages_for
-from nextoken.backends.budget import window_span
+from nextoken.backends.cache import GONE, PAGE, pages_for
+from nextoken.backends.base import Backend
+from nextoken.backends.cache import window_span
 from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.prefixes import Match, Shelf
 
 # Landmarks before a prompt's end, as (tokens back at least, multiple of). A chat template may write the start of the
 # reply differently in the next turn; a second question about one document parts from the first a little earlier.
 _BEFORE_THE_END = ((16, PAGE), (128, 4 * PAGE))
-_LEAST_KEPT_STATES = 8
 _MOST_SEQUELS = 1024  # remembered for one piece, which may stay in use for ever
 
 
 class HybridPool(PagePool):
     def __init__(self, backend: Backend, idle_bytes: int) -> None:
-        windows, states = backend.windows, backend.states
-        idle_bytes //= bool(backend.page_bytes) + bool(windows.size) + bool(states.size)
-        super().__init__(backend, idle_bytes // (backend.page_bytes or windows.size or states.size))
-        self._window, self._span = backend.window, min(window_span(backend.window), windows.count)
-        self.windows = Shelf(windows.count, idle_bytes // (windows.size or 1), backend.copy_window_page)
-        self.states = Shelf(states.count, max(idle_bytes // (states.size or 1), _LEAST_KEPT_STATES), backend.copy_state)
-        self.pages.others = self.windows, self.states
-        self.shelves += self.pages.others
+        super().__init__(backend, idle_bytes)
+        self._window = backend.layout.window
+        self._span = min(window_span(self._window), self.windows.size)
 
     def capacity(self, whole: bool) -> int:
         if self._window and (whole or self.windows.size <= pages_for(self._window - 1)):

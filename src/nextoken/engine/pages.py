@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakValueDictionary
 
-from nextoken.backends.base import PAGE, Backend, Segment, pages_for
-from nextoken.backends.budget import UNLIMITED
+from nextoken.backends.cache import PAGE, pages_for
+from nextoken.backends.base import Backend, Segment
+from nextoken.backends.cache import UNLIMITED, Kind
 from nextoken.engine.prefixes import Match, PageShelf, Prefix, Shelf
 from nextoken.engine.privacy import Guard
 from nextoken.patches import PatchFunction
+
+_LEAST_KEPT_STATES = 8
 
 
 @dataclass
@@ -30,15 +34,23 @@ class PageTable:
     def segment(
         self, ids: Sequence[int], start: int, outputs: int, patches: Mapping[str, PatchFunction], guesses: int = 0
     ) -> Segment:
-        return Segment(ids, start, self.pages, outputs, patches, self.window_pages, self.state, guesses)
+        blocks = self.pages, self.window_pages, () if self.state is None else (self.state,)
+        return Segment(ids, start, blocks, outputs, patches, guesses)
 
 
 class PagePool:
-    def __init__(self, backend: Backend, keep: int) -> None:
-        """Once more than `keep` pages hold prefixes that nobody is using, they are reused before new memory is."""
+    def __init__(self, backend: Backend, idle_bytes: int) -> None:
+        """Once prefixes that nobody is using take more than `idle_bytes`, their blocks are reused before new ones."""
+        pools = backend.layout.blocks
+        share = idle_bytes // sum(bool(pool.size) for pool in pools)
+        first = next(pool.size for pool in pools if pool.size)  # stands in where pages only mark prefixes
+        keep = [share // (pool.size or first) for pool in pools]
+        keep[Kind.STATES] = max(keep[Kind.STATES], _LEAST_KEPT_STATES)
+        pages, *others = ((pools[kind].number, keep[kind], partial(backend.copy_block, kind)) for kind in Kind)
         # A table holds the whole path to its last page and drops it from the end, so children fall idle first.
-        self.pages = PageShelf(backend.pages, keep, backend.copy_page)
-        self.shelves: list[Shelf] = [self.pages]
+        self.pages = PageShelf(*pages)
+        self.pages.others = self.windows, self.states = tuple(Shelf(*other) for other in others)
+        self.shelves: list[Shelf] = [self.pages, *self.pages.others]  # by kind
         self._roots = WeakValueDictionary[str | None, Prefix]()  # a tree for each salt, for as long as it has pages
 
     @property

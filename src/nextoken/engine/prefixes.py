@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 
 Tokens = tuple[int, ...]
 

@@ -10,7 +10,7 @@ The boundary must be in both texts. Otherwise a client could cache its guesses f
 from bisect import bisect_left
 from itertools import pairwise
 
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 from nextoken.engine.prefixes import Match
 from nextoken.text import Tokenizer
 

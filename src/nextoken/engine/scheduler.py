@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.sequence import Caller, Sequence
 from nextoken.errors import CapacityError

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 from nextoken.checkpoint import Checkpoint
 from nextoken.edits import Edits
 from nextoken.engine import Engine, Request

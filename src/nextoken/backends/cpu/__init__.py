@@ -8,7 +8,8 @@ from nextoken.backends.base import Backend, Progress
 from nextoken.backends.cpu import isa as isas
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
-from nextoken.backends.cpu.kvcache import KvCache
+from nextoken.backends.cpu.kvcache import KvCache, cache_layout
+from nextoken.backends.cache import cache_budget
 from nextoken.backends.cpu.preparation import prepare_store
 from nextoken.backends.cpu.store import packed_bytes
 from nextoken.backends.cpu.threads import Crew, default_threads
@@ -33,7 +34,7 @@ def open_cpu(
         memory.require(f"precision {precision}", {f"precision {name}": size for name, size in sizes.items()})
     isa = isas.choose()
     crew = Crew(threads or default_threads(), isa)
-    spare = max(free - size, 0)
-    cache = KvCache(plan, precision != "exact", context, min(cache_bytes, spare) if cache_bytes else spare // 2)
+    integers, budget = precision != "exact", cache_budget(cache_bytes, max(free - size, 0))
+    cache = KvCache(plan, integers, cache_layout(plan, integers, context, budget))
     store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
     return CpuBackend(plan, precision, store, cache, crew, isa)

@@ -8,7 +8,9 @@ from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cpu.allocation import reserve
-from nextoken.backends.cpu.batch import Batch
+from nextoken.backends.batch import Batch
+from nextoken.backends.cache import Kind
+from nextoken.backends.cpu.batch import BatchTables
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Fixed
 from nextoken.backends.cpu.kernels import attention, experts
@@ -28,8 +30,7 @@ class CpuBackend(Backend):
 
     def __init__(self, plan: p.Plan, precision: str, store: Store, cache: KvCache, crew: Crew, isa: Isa) -> None:
         self.precision, self.store, self.cache, self.crew, self.isa = precision, store, cache, crew, isa
-        self.pages, self.page_bytes, self.weight_bytes = cache.pages, cache.page_bytes, store.memory.nbytes
-        self.window, self.windows, self.states = cache.window, cache.windows, cache.states
+        self.layout, self.weight_bytes = cache.layout, store.memory.nbytes
         self._experts = [(store.matrices[op.weights[0]], op) for op in plan.ops if isinstance(op, p.ExpertLinear)]
         self._products = [store.matrices[op.weight] for op in plan.ops if isinstance(op, p.Linear)]
         tokens = STEP_WEIGHTS // sum(matrix.rows * matrix.width for matrix in self._products)
@@ -47,11 +48,10 @@ class CpuBackend(Backend):
         self._programs: dict[p.Plan, Program] = {}
 
     def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
-        batch = Batch(segments, self._span, self._vocabulary, self.cache)
-        states = [segment.state for segment in segments if segment.state is not None] if self.states.size else []
-        self.cache.reach(batch.reach, batch.pages, batch.window_pages, states)
+        batch = Batch(segments, self._vocabulary, self.layout)
+        self.cache.reach(batch)
         program = self._programs[plan] = self._programs.pop(plan) if plan in self._programs else self._compile(plan)
-        return program.run(self, segments, batch)
+        return program.run(self, segments, BatchTables(batch, self._span))
 
     def _compile(self, plan: p.Plan) -> Program:
         if len(self._programs) >= PROGRAMS:
@@ -59,14 +59,8 @@ class CpuBackend(Backend):
         workspace = Fixed(self._workspace.ctypes.data, 1, 0, len(self._workspace) // self.crew.threads)
         return Program(Lowering(plan, self.store, self.cache, workspace), self.isa, self.crew, self._arena)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.cache.page_memory.copy(source, target)
-
-    def copy_window_page(self, source: int, target: int) -> None:
-        self.cache.window_memory.copy(source, target)
-
-    def copy_state(self, source: int, target: int) -> None:
-        self.cache.state_memory.copy(source, target)
+    def copy_block(self, kind: Kind, source: int, target: int) -> None:
+        self.cache.memories[kind].copy(source, target)
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         return self.cache.recall(op, part, segment)

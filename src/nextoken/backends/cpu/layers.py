@@ -45,7 +45,7 @@ class Layers:
     def _recur(self, op: p.Recurrence, kernel: Kernel, width: int, columns: int, *weights: int) -> None:
         lowering, out = self._lowering, self._lowering.result(op)
         buffers = (Use(buffer, "whole") for buffer in (out, *(lowering.buffers[name] for name in op.inputs)))
-        state = Use(lowering.tables.sequences, "pointer"), lowering.cache.state_address(op), lowering.cache.states.size
+        state = Use(lowering.tables.sequences, "pointer"), *lowering.cache.place(op)
         self._schedule.alone(Call(kernel, width, (*buffers, *weights, *state), out, columns), Domain.SEQUENCES)
 
     def _by_row(self, op: p.Op, kernel: Kernel) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 from nextoken.weights import Grid
 
 PANEL = 32  # weight rows that are interleaved, so that each lane of two vectors is one output's own running sum

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from nextoken import plan as p
+from nextoken.backends.host import ON_HOST
 from nextoken.backends.cpu.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
 from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise
 from nextoken.backends.cpu.kvcache import KvCache
@@ -12,7 +13,6 @@ from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN
 from nextoken.backends.cpu.native import Kernel
 from nextoken.backends.cpu.store import Matrix, Store
 
-ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Tail)
 NO_WINDOW = 1 << 40
 
 
@@ -33,7 +33,6 @@ class Lowering:
         self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
         self.schedule = Schedule()
         self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none
-        self.domains: dict[str, Domain] = {}
         self.tables = Tables(
             Buffer(Domain.TOKENS, 8 * len(TOKEN_FIELDS), kept=True),
             Buffer(Domain.PICKED, 8, kept=True),
@@ -51,8 +50,6 @@ class Lowering:
                 self._readers[name].append(op)
 
         for op in plan.ops:
-            picked = isinstance(op, p.Pick) or any(self.domains[name] == Domain.PICKED for name in op.inputs)
-            self.domains[op.name] = Domain.PICKED if picked else Domain.TOKENS
             if isinstance(op, LAYER_OPS):
                 layers.lower(op)
             else:
@@ -63,7 +60,7 @@ class Lowering:
                 self.buffers[name].kept = True
 
     def result(self, op: p.Op) -> Buffer:
-        self.buffers[op.name] = Buffer(self.domains[op.name], 4 * op.width)
+        self.buffers[op.name] = Buffer(Domain.PICKED if op.name in self.plan.picked else Domain.TOKENS, 4 * op.width)
         return self.buffers[op.name]
 
     def inputs(self, op: p.Op) -> list[Use]:
@@ -159,7 +156,7 @@ class Lowering:
 
     def _pages(self, op: p.CacheOp) -> tuple[Argument, ...]:
         table = self.tables.window_pages if op.attention.window else self.tables.pages
-        return Use(table, "pointer"), self.cache.layer_address(op), self.cache.memory_of(op).shape[1]
+        return Use(table, "pointer"), *self.cache.place(op)
 
     def _attend(self, op: p.Attend) -> None:
         spec, head = op.attention, self.cache.head(op)

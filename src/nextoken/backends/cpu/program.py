@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 
@@ -10,14 +10,14 @@ from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cpu.allocation import reserve
-from nextoken.backends.cpu.batch import Batch
+from nextoken.backends.cpu.batch import BatchTables
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Buffer, Domain, HostWork, Job
 from nextoken.backends.cpu.lowering import Lowering
 from nextoken.backends.cpu.placement import place
 from nextoken.backends.cpu.table import Table
 from nextoken.backends.cpu.threads import Crew
-from nextoken.backends.reference import evaluate
+from nextoken.backends.host import Host, by_segment
 
 KEEP_BYTES = 96 << 20  # an arena that one large step needed is given back once steps are small again
 
@@ -57,13 +57,12 @@ class Program:
             else:
                 count += 1
         self._stretches.append((count, None))
-        self._last_reader = {name: op for op in self._plan.ops for name in op.inputs if name not in self._plan.taps}
         counts = np.zeros(len(Domain), np.int64)
         self._counts, self._counts_address = counts.data.cast("B").cast("q"), counts.ctypes.data
         self._capacities: list[int] = []
         self._bound: tuple[int, list[int]] | None = None  # the arena's address and the capacities that the table has
 
-    def run(self, backend: Backend, segments: Sequence[Segment], batch: Batch) -> list[Output]:
+    def run(self, backend: Backend, segments: Sequence[Segment], batch: BatchTables) -> list[Output]:
         # Each step's weights push Python itself out of the processor's cache, so every line here is dear.
         arena = self._arena
         capacities = [1 << (count - 1 | 15).bit_length() if count else 16 for count in batch.counts]
@@ -73,23 +72,23 @@ class Program:
             if words:
                 arena.words[start : start + len(words)] = array("q", words)
         self._counts[:] = array("q", batch.counts)
-        on_host: dict[str, list[Floats]] = {}
+        host = Host(self._plan, backend, segments)
         for op in self._given:
-            self._on_host(op, backend, segments, on_host)
+            self._on_host(op, host, segments)
         done = 0
         for stop, work in self._stretches:
             if stop > done:
                 self._crew.run(self._table.address, done, stop, self._counts_address)
                 done = stop
             if work:
-                self._on_host(work.op, backend, segments, on_host)
+                self._on_host(work.op, host, segments)
 
         outputs, first = [], 0
         for segment in segments:
             outputs.append(Output(arena.logits[first : first + segment.outputs], {}))
             first += segment.outputs
         for name in self._plan.taps:
-            values = on_host.get(name) or [rows.copy() for rows in self._rows(name, segments)]
+            values = host.values.get(name) or [rows.copy() for rows in self._rows(name, segments)]
             for output, value in zip(outputs, values, strict=True):
                 output.taps[name] = value
         return outputs
@@ -120,20 +119,10 @@ class Program:
 
     def _rows(self, name: str, segments: Sequence[Segment]) -> list[Floats]:
         """Each segment's rows of a value, as views."""
-        picked = self._buffers[name].domain == Domain.PICKED
-        bounds = [0, *accumulate(segment.outputs if picked else len(segment.ids) for segment in segments)]
-        whole = self._view(name)
-        return [whole[start:stop] for start, stop in pairwise(bounds)]
+        return by_segment(self._view(name), segments, name in self._plan.picked)
 
-    def _on_host(self, op: p.Op, backend: Backend, segments: Sequence[Segment], known: dict[str, list[Floats]]) -> None:
-        inputs = [known.get(name) or self._rows(name, segments) for name in op.inputs]
-        with np.errstate(all="ignore"):
-            results = [evaluate(op, rows, segment, backend) for segment, *rows in zip(segments, *inputs, strict=True)]
+    def _on_host(self, op: p.Op, host: Host, segments: Sequence[Segment]) -> None:
+        results = host.run(op, lambda name: self._rows(name, segments), keep=op.name not in self._buffers)
         if op.name in self._buffers:
             for rows, result in zip(self._rows(op.name, segments), results, strict=True):
                 rows[...] = result
-        else:
-            known[op.name] = results
-        for name in op.inputs:
-            if self._last_reader.get(name) is op:
-                known.pop(name, None)

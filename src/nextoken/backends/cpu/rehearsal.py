@@ -7,10 +7,11 @@ import numpy as np
 
 from nextoken import plan as p
 from nextoken.arrays import Floats, Ints
-from nextoken.backends.base import Output, Segment, pages_for
+from nextoken.backends.base import Output, Segment
+from nextoken.backends.cache import pages_for
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.isa import Isa
-from nextoken.backends.cpu.kvcache import KvCache
+from nextoken.backends.cpu.kvcache import KvCache, cache_layout
 from nextoken.backends.cpu.store import Store
 from nextoken.backends.cpu.threads import Crew
 from nextoken.patches import AffinePatch
@@ -68,19 +69,12 @@ class Rehearsal:
 
     def __init__(self, plan: p.Plan, store: Store, isa: Isa, threads: int, length: int, sequences: int) -> None:
         self._plan, self._length, self._pages = plan, length, pages_for(length)
-        size, pages = sequences * sequence_bytes(plan, length), sequences * self._pages
-        while True:  # the cache divides its bytes in its own way, and what is never touched costs nothing
-            cache = KvCache(plan, True, length, size)
-            rooms = (cache.windows, pages), (cache.states, sequences)
-            if cache.pages >= pages and all(room.count >= count for room, count in rooms if room.size):
-                break
-            size *= 2
+        cache = KvCache(plan, True, cache_layout(plan, True, length, 0).for_sequences(sequences, length))
         self._backend = CpuBackend(plan, "q4", store, cache, Crew(threads, isa), isa)
 
     def _segment(self, slot: int, ids: Ints, start: int, outputs: int) -> Segment:
-        pages, cache = range(slot * self._pages, (slot + 1) * self._pages), self._backend.cache
-        windows, state = pages if cache.window else (), slot if cache.states.size else None
-        return Segment(ids.tolist(), start, pages, outputs, window_pages=windows, state=state)
+        pages = range(slot * self._pages, (slot + 1) * self._pages)
+        return Segment(ids.tolist(), start, (pages, pages, [slot]), outputs)
 
     def write(self, seeds: Ints, tick: Callable[[int], None]) -> Ints:
         """A text for each seed: a random first token, and the model's own unfiltered draws from there on."""
@@ -104,8 +98,7 @@ class Rehearsal:
 
 def sequence_bytes(plan: p.Plan, length: int) -> int:
     """Of cache."""
-    cache = KvCache(plan, True, length, 0)
-    return pages_for(length) * (cache.page_bytes + cache.windows.size) + cache.states.size
+    return cache_layout(plan, True, length, 0).sequence_bytes(length)
 
 
 def _draw(logits: Floats, chance: float) -> int:

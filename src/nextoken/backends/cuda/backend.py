@@ -10,11 +10,14 @@ from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cuda import tiles
-from nextoken.backends.cuda.batch import Batch, Domain
+from nextoken.backends.cuda.batch import BatchTables
+from nextoken.backends.batch import Batch
+from nextoken.backends.cache import Kind
+from nextoken.backends.host import by_segment
 from nextoken.backends.cuda.cache import Cache, Part
 from nextoken.backends.cuda.card import Card
 from nextoken.backends.cuda.lowering import Lowering
-from nextoken.backends.cuda.program import Program, split
+from nextoken.backends.cuda.program import Program
 from nextoken.backends.cuda.store import Store
 
 PROGRAMS = 32
@@ -28,8 +31,7 @@ class CudaBackend(Backend):
     def __init__(self, card: Card, plan: p.Plan, store: Store, cache: Cache) -> None:
         self.card, self.store, self.cache = card, store, cache
         self.precision, self.weight_bytes = store.precision, store.size
-        pages, self.windows = cache.rooms
-        self.pages, self.page_bytes, self.window = pages.count, pages.size, cache.window
+        self.layout = cache.layout
         self._vocabulary = plan.named[p.LOGITS].width
         self._step_bytes = sum(store.matrices[op.weight].size for op in plan.ops if isinstance(op, p.Linear))
         self._programs: dict[tuple[p.Plan, bool, tuple[int, ...]], Program] = {}
@@ -44,13 +46,14 @@ class CudaBackend(Backend):
             return [outputs[id(segment)] for segment in segments]
 
     def _run(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
-        batch = Batch(segments, tiles.span(self.precision == "exact"), self._vocabulary, self.cache)
-        program = self._program(plan, segments[0].decode, batch.capacities)
-        taps = program.run(self, batch)
-        logits = program.logits(batch)
-        if len(logits) > batch.counts[Domain.PICKED]:  # a patch or tap at the very end kept every row
+        batch = Batch(segments, self._vocabulary, self.layout)
+        tables = BatchTables(batch, tiles.span(self.precision == "exact"))
+        program = self._program(plan, segments[0].decode, tables.capacities)
+        taps = program.run(self, tables)
+        logits = program.logits(tables)
+        if len(logits) > len(batch.picked):  # a patch or tap at the very end kept every row
             logits = logits[batch.picked]
-        return list(map(Output, split(self.card.fetch(logits), segments, Domain.PICKED), taps))
+        return list(map(Output, by_segment(self.card.fetch(logits), segments, picked=True), taps))
 
     def _program(self, plan: p.Plan, replying: bool, capacities: tuple[int, ...]) -> Program:
         programs, key = self._programs, (plan, replying, capacities)
@@ -66,18 +69,9 @@ class CudaBackend(Backend):
         programs[key] = program
         return program
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._copy(self.cache.memories[0], source, target)
-
-    def copy_window_page(self, source: int, target: int) -> None:
-        self._copy(self.cache.memories[1], source, target)
-
-    def copy_state(self, source: int, target: int) -> None:
-        raise NotImplementedError("models with recurrent layers are refused when they are opened")
-
-    def _copy(self, memory: torch.Tensor, source: int, target: int) -> None:
+    def copy_block(self, kind: Kind, source: int, target: int) -> None:
         with self._working("a page"):
-            memory[target].copy_(memory[source])
+            self.cache.memories[kind][target].copy_(self.cache.memories[kind][source])
 
     def recall(self, op: p.CacheOp, part: Part, segment: Segment) -> Floats:
         with self._working("a copy of one layer's cache"):

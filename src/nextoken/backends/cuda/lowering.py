@@ -18,8 +18,7 @@ from nextoken.backends.cuda.kernels.arguments import Pages, Source, fixed
 from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
 from nextoken.backends.cuda.products import Chain, Product, Share, chain_ending_in, operand_type
 from nextoken.backends.cuda.store import Store
-
-ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Given, p.Tail)
+from nextoken.backends.host import ON_HOST
 
 
 class Lowering:
@@ -34,10 +33,8 @@ class Lowering:
         self._sources: dict[tuple[str, int], Source] = {}
         self._writers: dict[Buffer, Share] = {}
         self._open: dict[Buffer, Product] = {}  # by the rows that they read
-        self._domains: dict[str, Domain] = {}
-        for op in plan.ops:
-            picked = isinstance(op, p.Pick) or any(self._domains[name] == Domain.PICKED for name in op.inputs)
-            self._domains[op.name] = Domain.PICKED if picked and not replying else Domain.TOKENS
+        picked = frozenset() if replying else plan.picked
+        self._domains = {op.name: Domain.PICKED if op.name in picked else Domain.TOKENS for op in plan.ops}
 
         for op in plan.ops:  # these need nothing, so they interrupt nothing if they go first
             if isinstance(op, p.Given):

@@ -10,12 +10,12 @@ import torch
 from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Backend, Segment
-from nextoken.backends.cuda.batch import Batch, Domain, table_starts
+from nextoken.backends.cuda.batch import BatchTables, Domain, table_starts
 from nextoken.backends.cuda.card import Card
 from nextoken.backends.cuda.kernels.arguments import Step
 from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
 from nextoken.backends.cuda.lowering import Lowering
-from nextoken.backends.reference import evaluate
+from nextoken.backends.host import Host, by_segment
 
 GRAPHS = 64
 
@@ -35,28 +35,27 @@ class Program:
             it.bound(step, self._memory) if isinstance(it, Launch) else it for it in stages[len(self._given) :]
         ]
         self._launches = [it for it in self._rest if not isinstance(it, HostWork)]
-        self._last_reader = {name: op for op in lowering.plan.ops for name in op.inputs}
         self._graphs: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
-    def run(self, backend: Backend, batch: Batch) -> list[dict[str, Floats]]:
+    def run(self, backend: Backend, batch: BatchTables) -> list[dict[str, Floats]]:
         """Queue a step, and return each segment's taps."""
         self._card.send(batch.words, self._words[: len(batch.words)])
-        known: dict[str, list[Floats]] = {}
+        host = Host(self._lowering.plan, backend, batch.segments)
         counts = batch.counts[: Domain.PAGES]  # no grid depends on the pages
         for work in self._given:
-            self._on_host(work, backend, batch, known)
+            self._on_host(work, batch, host)
         if len(self._launches) == len(self._rest):
             self._replay(counts)
         else:
             for stage in self._rest:
                 if isinstance(stage, HostWork):
-                    self._on_host(stage, backend, batch, known)
+                    self._on_host(stage, batch, host)
                 else:
                     stage(counts)
-        taps = {name: self._read(name, where, batch, known) for name, where in self._lowering.taps.items()}
+        taps = {name: self._read(name, where, batch, host) for name, where in self._lowering.taps.items()}
         return [{name: values[index] for name, values in taps.items()} for index in range(len(batch.segments))]
 
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: BatchTables) -> torch.Tensor:
         """Of the step that was queued last."""
         return self._memory[self._lowering.logits][: batch.counts[self._lowering.logits.domain]]
 
@@ -96,31 +95,19 @@ class Program:
                     free[kind].append(memory[buffer])
         return memory
 
-    def _read(self, name: str, where: Buffer | HostWork, batch: Batch, known: dict[str, list[Floats]]) -> list[Floats]:
-        """Each segment's rows of a value."""
+    def _read(self, name: str, where: Buffer | HostWork | None, batch: BatchTables, host: Host) -> list[Floats]:
+        """Each segment's rows of a value. What is in the cache has none."""
         if isinstance(where, HostWork):
-            return [np.array(rows) if isinstance(where.op, p.Given) else rows for rows in known[where.op.name]]
+            return [np.array(rows) if isinstance(where.op, p.Given) else rows for rows in host.values[where.op.name]]
+        if where is None:
+            return [np.empty(0, np.float32)] * len(batch.segments)
         rows = self._memory[where][: batch.counts[where.domain]].to("cpu", copy=True).numpy()
-        return split(rows.reshape(len(rows), *self._lowering.plan.named[name].shape), batch.segments, where.domain)
+        rows = rows.reshape(len(rows), *self._lowering.plan.named[name].shape)
+        return by_segment(rows, batch.segments, where.domain == Domain.PICKED)
 
-    def _on_host(self, work: HostWork, backend: Backend, batch: Batch, known: dict[str, list[Floats]]) -> None:
-        op, segments = work.op, batch.segments
-        inputs = [
-            self._read(name, where, batch, known) if where else [np.empty(0, np.float32)] * len(segments)
-            for name, where in zip(op.inputs, work.inputs, strict=True)
-        ]
-        with np.errstate(all="ignore"):
-            results = [evaluate(op, rows, segment, backend) for segment, *rows in zip(segments, *inputs, strict=True)]
-        known[op.name] = results
+    def _on_host(self, work: HostWork, batch: BatchTables, host: Host) -> None:
+        places = dict(zip(work.op.inputs, work.inputs, strict=True))
+        results = host.run(work.op, lambda name: self._read(name, places[name], batch, host), keep=True)
         if work.out:
-            rows = np.concatenate(results).reshape(-1, op.width)
+            rows = np.concatenate(results).reshape(-1, work.op.width)
             self._card.send(rows, self._memory[work.out][: len(rows)])
-        for name in op.inputs:  # attention's grids are large, and nothing gives them a second name
-            source = self._lowering.plan.named[name]
-            if not source.shape and self._last_reader[name] is op and name not in self._lowering.taps:
-                del known[name]
-
-
-def split(rows: Array, segments: Sequence[Segment], domain: Domain) -> list[Floats]:
-    counts = (segment.outputs if domain == Domain.PICKED else len(segment.ids) for segment in segments)
-    return [rows[start:stop] for start, stop in pairwise([0, *accumulate(counts)])]

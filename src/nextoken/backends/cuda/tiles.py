@@ -6,7 +6,7 @@ the matrix units busy, and a reply's, sized to keep many reads of weights in fli
 
 from typing import NamedTuple
 
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 
 SHARES = 16  # programs among which a reply token's attention is divided
 PROGRAMS = 256  # a reply's product is cut into about so many at least: two for each multiprocessor of a large card

@@ -12,7 +12,7 @@ An int16 cache cannot overflow its 32-bit sums: queries and keys are scaled by t
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from nextoken.backends.base import PAGE
+from nextoken.backends.cache import PAGE
 from nextoken.backends.cpu.kernels.arithmetic import (
     LOG2_E, divide_up, dot_words, exp2, floats, fma, fold, lanes_below, load_some, magnitude, maximum, minimum,
     nearest, pieces, prefetch, sqrt, store_some, total,

@@ -1,0 +1,42 @@
+"""A step's segments, checked and laid end to end. Kernels check no bounds, so every id and block is checked here."""
+
+from collections.abc import Sequence
+
+from nextoken.backends.base import MOST_GUESSES, Segment
+from nextoken.backends.cache import CacheLayout, pages_for
+from nextoken.errors import PromptError
+
+
+class Batch:
+    def __init__(self, segments: Sequence[Segment], vocabulary: int, cache: CacheLayout) -> None:
+        self.segments = segments
+        self.picked: list[int] = []  # the rows whose logits are wanted
+        self.starts: list[tuple[int, int]] = []  # each segment's first row, and its first entry in the lists of pages
+        self.blocks = pages, window_pages, states = list[int](), list[int](), list[int]()  # by kind
+        self.rows = self.reach = 0
+        page_pool, window_pool, state_pool = cache.blocks
+        for segment in segments:
+            ids, stop, (own_pages, own_window_pages, own_states) = segment.ids, segment.stop, segment.blocks
+            if not (ids and min(ids) >= 0 and max(ids) < vocabulary and 0 <= segment.outputs <= len(ids)):
+                raise PromptError(f"A segment needs ids in 0..{vocabulary - 1}, and no more outputs than ids.")
+            if segment.start < 0 or stop > cache.context:
+                raise PromptError(f"Positions {segment.start}..{stop - 1} are outside the context.")
+            self.starts.append((self.rows, len(pages)))
+            count = pages_for(stop)
+            pages += _checked(own_pages[:count], count, page_pool.number, "pages")
+            if window_pool.size:  # no kernel looks at one that is gone
+                held = [max(page, 0) for page in own_window_pages[:count]]
+                window_pages += _checked(held, count, window_pool.number, "window pages")
+            if state_pool.size:
+                states += _checked(own_states, 1, state_pool.number, "states")
+                if not 0 <= segment.guesses <= MOST_GUESSES:
+                    raise PromptError(f"Recurrent layers can take back at most {MOST_GUESSES} draft tokens.")
+            self.rows += len(ids)
+            self.picked += range(self.rows - segment.outputs, self.rows)
+            self.reach = max(self.reach, stop)
+
+
+def _checked(blocks: Sequence[int], needed: int, number: int, what: str) -> Sequence[int]:
+    if len(blocks) != needed or min(blocks) < 0 or max(blocks) >= number:
+        raise PromptError(f"A segment needs {needed} {what} in 0..{number - 1}.")
+    return blocks
