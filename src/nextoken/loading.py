@@ -3,8 +3,8 @@
 import os
 
 from nextoken.backends import memory, open_backend, quantized_copy
-from nextoken.backends.cache import PAGE, Kind
 from nextoken.backends.base import Progress
+from nextoken.backends.cache import PAGE, Kind
 from nextoken.checkpoint import open_checkpoint
 from nextoken.engine import Engine
 from nextoken.errors import CapacityError, OptionError

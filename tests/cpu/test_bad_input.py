@@ -22,7 +22,7 @@ def model():
 
 
 @pytest.mark.parametrize(
-    "segment",
+    "bad",
     [
         segment([], 0, [0], 0),
         segment([-1], 0, [0]),
@@ -41,18 +41,20 @@ def model():
     ],
     ids=lambda segment: f"{segment.ids[:2]} at {segment.start} in {segment.blocks[0]} for {segment.outputs}",
 )
-def test_a_bad_segment_is_refused(segment):
+def test_a_bad_segment_is_refused(bad):
     model, good = load("learned", context=200, cache_bytes=1 << 20), segment(ids(3), 0, [4], 3)
     backend, plan = model.engine.backend, model.engine.editor.prepare(Edits())
     with pytest.raises(PromptError):
-        backend.step(plan, [good, segment])
+        backend.step(plan, [good, bad])
     assert_same_bits(backend.step(plan, [good])[0].logits.copy(), model.logits(ids(3)))
 
 
 def test_the_last_id_position_and_page_are_usable():
     model = load("learned", cache_bytes=2 << 20)
     backend, plan, prompt = model.engine.backend, model.engine.editor.prepare(Edits()), [VOCABULARY - 1] * 1024
-    (output,) = backend.step(plan, [segment(prompt, 0, range(backend.layout.blocks[0].number - 16, backend.layout.blocks[0].number))])
+    (output,) = backend.step(
+        plan, [segment(prompt, 0, range(backend.layout.blocks[0].number - 16, backend.layout.blocks[0].number))]
+    )
     assert_same_bits(output.logits.copy(), model.logits(prompt)[-1:])
     assert backend.step(plan, []) == []
 

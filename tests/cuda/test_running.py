@@ -52,12 +52,12 @@ def test_running_out_of_memory_leaves_the_model_usable(pair, on_card, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "segment", [segment([258], 0, [0]), segment([1], 64, [0]), segment([1], 0, [1 << 30]), segment([1], 256, [0] * 5)]
+    "bad", [segment([258], 0, [0]), segment([1], 64, [0]), segment([1], 0, [1 << 30]), segment([1], 256, [0] * 5)]
 )
-def test_no_kernel_is_given_a_bad_address(tiny, load, segment):
+def test_no_kernel_is_given_a_bad_address(tiny, load, bad):
     engine = load(tiny("small")).engine
     with pytest.raises(PromptError):
-        engine.backend.step(engine.editor.prepare(Edits()), [segment])
+        engine.backend.step(engine.editor.prepare(Edits()), [bad])
 
 
 def test_unsupported_layers_are_refused_by_name_and_run_on_the_cpu(tmp_path):

@@ -6,9 +6,8 @@ A wrong, stale or overwritten page or state fails an assertion at once, or else 
 import numpy as np
 
 from nextoken.architecture import Architecture, Attention, Block, FeedForward, Norm
-from nextoken.backends.cache import GONE, PAGE
 from nextoken.backends.base import MOST_GUESSES, Backend, Output
-from nextoken.backends.cache import UNLIMITED, Blocks, CacheLayout, Kind
+from nextoken.backends.cache import GONE, PAGE, UNLIMITED, Blocks, CacheLayout, Kind
 from nextoken.engine import Engine, Request
 from nextoken.sampling import Sampling
 from nextoken.text import Tokenizer
@@ -48,7 +47,11 @@ class Ledger(Backend):
     weight_bytes = 0
 
     def __init__(self, pages=None, window=0, window_pages=0, states=0, chunk=100, drafts=False):
-        blocks = Blocks(pages or UNLIMITED, bool(pages)), Blocks(window_pages, bool(window)), Blocks(states, bool(states))
+        blocks = (
+            Blocks(pages or UNLIMITED, bool(pages)),
+            Blocks(window_pages, bool(window)),
+            Blocks(states, bool(states)),
+        )
         self.layout, self.chunk = CacheLayout(CONTEXT, window, blocks, {}), chunk
         self.memory = {kind: {} for kind in Kind}
         self.steps = []  # the segments of each, as (start, stop)

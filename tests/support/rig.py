@@ -6,8 +6,8 @@ import numpy as np
 
 from nextoken import plan as p
 from nextoken.backends import open_backend
-from nextoken.backends.cache import PAGE
 from nextoken.backends.base import Segment
+from nextoken.backends.cache import PAGE
 from nextoken.backends.reference import evaluate
 from nextoken.recorder import Recorder
 from nextoken.weights import Codes, Grid, Tensor, Weights

@@ -7,9 +7,8 @@ point and the state at it must have been kept too. They are kept where a sequenc
 
 from collections.abc import Iterator, Sequence
 
-from nextoken.backends.cache import GONE, PAGE, pages_for
 from nextoken.backends.base import Backend
-from nextoken.backends.cache import window_span
+from nextoken.backends.cache import GONE, PAGE, pages_for, window_span
 from nextoken.engine.pages import PagePool, PageTable
 from nextoken.engine.prefixes import Match, Shelf
 

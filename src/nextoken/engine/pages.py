@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakValueDictionary
 
-from nextoken.backends.cache import PAGE, pages_for
 from nextoken.backends.base import Backend, Segment
-from nextoken.backends.cache import UNLIMITED, Kind
+from nextoken.backends.cache import PAGE, UNLIMITED, Kind, pages_for
 from nextoken.engine.prefixes import Match, PageShelf, Prefix, Shelf
 from nextoken.engine.privacy import Guard
 from nextoken.patches import PatchFunction

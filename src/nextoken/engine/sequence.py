@@ -187,7 +187,7 @@ class Sequence:
         """Complete the reply."""
         if rest := self._text.finish():
             self._show(rest, None)
-        prompt, self.lookup = len(self.request.prompt), Lookup()  # its index is many times the size of the reply
+        prompt = len(self.request.prompt)
         self.reply = Reply(
             text="".join(self._shown),
             ids=self.tokens[prompt:],

@@ -5,11 +5,11 @@ plan → `lowering` (kernel calls) → `jobs` (fused into tiles) → `placement`
 
 from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress
+from nextoken.backends.cache import cache_budget
 from nextoken.backends.cpu import isa as isas
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.formats import choose_formats, is_quantised
 from nextoken.backends.cpu.kvcache import KvCache, cache_layout
-from nextoken.backends.cache import cache_budget
 from nextoken.backends.cpu.preparation import prepare_store
 from nextoken.backends.cpu.store import packed_bytes
 from nextoken.backends.cpu.threads import Crew, default_threads

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
-from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
+from nextoken.backends.cpu.allocation import reserve
 from nextoken.backends.cpu.batch import BatchTables
 from nextoken.backends.cpu.isa import Isa
 from nextoken.backends.cpu.jobs import Fixed

@@ -66,7 +66,10 @@ class KvCache:
 
     def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         head, heads, start = self.head(op), op.attention.kv_heads, self._offset(op)
-        memory, pages = self.memories[kind_of(op)].rows, np.array(segment.blocks[kind_of(op)][: pages_for(segment.stop)])
+        memory, pages = (
+            self.memories[kind_of(op)].rows,
+            np.array(segment.blocks[kind_of(op)][: pages_for(segment.stop)]),
+        )
         layer = memory[:, start : start + 2 * heads * head.block_bytes].reshape(len(memory), heads, 2, -1)
         blocks = layer[pages, :, int(part == "values")]
         blocks[pages == GONE] = 0

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from nextoken import plan as p
-from nextoken.backends.host import ON_HOST
 from nextoken.backends.cpu.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
 from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise
 from nextoken.backends.cpu.kvcache import KvCache
@@ -12,6 +11,7 @@ from nextoken.backends.cpu.layers import LAYER_OPS, Layers
 from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
 from nextoken.backends.cpu.native import Kernel
 from nextoken.backends.cpu.store import Matrix, Store
+from nextoken.backends.host import ON_HOST
 
 NO_WINDOW = 1 << 40
 

@@ -9,16 +9,16 @@ import torch
 from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
-from nextoken.backends.cuda import tiles
-from nextoken.backends.cuda.batch import BatchTables
 from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
-from nextoken.backends.host import by_segment
+from nextoken.backends.cuda import tiles
+from nextoken.backends.cuda.batch import BatchTables
 from nextoken.backends.cuda.cache import Cache, Part
 from nextoken.backends.cuda.card import Card
 from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.cuda.program import Program
 from nextoken.backends.cuda.store import Store
+from nextoken.backends.host import by_segment
 
 PROGRAMS = 32
 PROGRAM_BYTES = 1 << 30  # what programs that are not running may keep

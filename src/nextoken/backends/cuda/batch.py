@@ -28,10 +28,10 @@ class BatchTables:
         self.segments, picked, (pages, window_pages, _) = batch.segments, batch.picked, batch.blocks
         tokens: list[int] = []
         spans: list[int] = []
-        for segment, (first, table) in zip(batch.segments, batch.starts, strict=True):
+        for segment, (first, entry) in zip(batch.segments, batch.starts, strict=True):
             count = len(segment.ids)
             for index, token in enumerate(segment.ids):
-                tokens += token, segment.start + index, table, count - index
+                tokens += token, segment.start + index, entry, count - index
             spans += range(first, first + count, span)
 
         self.counts = batch.rows, len(picked), len(spans), len(pages)

@@ -33,7 +33,9 @@ class Cache:
 
     def pages(self, op: p.CacheOp, part: Part) -> Pages:
         layer = self._layer(op, part)
-        return Pages(layer, **fixed(stride=layer.stride(0), windowed=int(kind_of(op)), head_width=op.attention.head_width))
+        return Pages(
+            layer, **fixed(stride=layer.stride(0), windowed=int(kind_of(op)), head_width=op.attention.head_width)
+        )
 
     def recall(self, op: p.CacheOp, part: Part, segment: Segment) -> Floats:
         pages = np.array(segment.blocks[kind_of(op)][: pages_for(segment.stop)])

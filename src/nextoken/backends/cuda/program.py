@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 import torch
 
 from nextoken import plan as p
-from nextoken.arrays import Array, Floats
-from nextoken.backends.base import Backend, Segment
+from nextoken.arrays import Floats
+from nextoken.backends.base import Backend
 from nextoken.backends.cuda.batch import BatchTables, Domain, table_starts
 from nextoken.backends.cuda.card import Card
 from nextoken.backends.cuda.kernels.arguments import Step

@@ -22,6 +22,8 @@ class NgramDrafter(Drafter):
 
     def propose(self, sequence: Sequence, limit: int, batch_size: int, rival: float) -> Draft:
         if (index := self._indices.get(sequence)) is None:
+            for finished in [other for other in self._indices if other.done]:  # an index is many times its reply's size
+                del self._indices[finished]
             index = self._indices[sequence] = _Index()
         index.update(sequence.tokens)
         return self.continuing(sequence, [], limit)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from nextoken.backends import base
+from nextoken.backends import cache as kv
 
-PAGE = tl.constexpr(base.PAGE)
+PAGE = tl.constexpr(kv.PAGE)
 FIELDS = tl.constexpr(4)  # words for each token in `Step.tokens`
 ID, POSITION, TABLE, LEFT = (tl.constexpr(field) for field in range(4))
 
