@@ -68,7 +68,7 @@ def test_the_shares_of_the_cache_never_pass_its_size():
         sizes = [rng.choice([0, rng.randrange(1, 500)]) for _ in range(3)]
         total = rng.randrange(10 ** rng.randrange(2, 6))
         if any(sizes):
-            counts = [room.count for room in divide(total, sizes, rng.randrange(1, 900) if sizes[1] else 0)]
+            counts = [room.number for room in divide(total, sizes, rng.randrange(1, 900) if sizes[1] else 0)]
             assert sum(count * size for count, size in zip(counts, sizes, strict=True)) <= total
             assert all(count for count, size in zip(counts, sizes, strict=True) if size) == (total >= sum(sizes))
             assert counts[0] in (0, UNLIMITED) or sizes[0]

@@ -65,7 +65,7 @@ class CacheLayout(NamedTuple):
                 sizes[kind_of(op)] += size_of(op)
             if isinstance(op, p.Remember):
                 window = max(window, op.attention.window or 0)
-        return cls(context, window, _divide(budget, sizes, window), offsets)
+        return cls(context, window, divide(budget, sizes, window), offsets)
 
     @property
     def least_bytes(self) -> int:
@@ -78,7 +78,7 @@ class CacheLayout(NamedTuple):
         return pages_for(positions) * (pages.size + window_pages.size) + states.size
 
     def with_budget(self, budget: int) -> "CacheLayout":
-        return self._replace(blocks=_divide(budget, [blocks.size for blocks in self.blocks], self.window))
+        return self._replace(blocks=divide(budget, [blocks.size for blocks in self.blocks], self.window))
 
     def for_sequences(self, count: int, positions: int) -> "CacheLayout":
         """With just the room for so many sequences that let no window page go."""
@@ -86,7 +86,7 @@ class CacheLayout(NamedTuple):
         return self._replace(blocks=tuple(map(Blocks, numbers, (blocks.size for blocks in self.blocks))))
 
 
-def _divide(total: int, sizes: Sequence[int], window: int) -> tuple[Blocks, ...]:
+def divide(total: int, sizes: Sequence[int], window: int) -> tuple[Blocks, ...]:
     """One sequence is served first: a state, and pages of both kinds to cover its window. The rest goes by shares."""
     if total < sum(sizes):
         return tuple(Blocks(0, size) for size in sizes)
