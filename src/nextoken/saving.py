@@ -39,4 +39,5 @@ def replacing(path: str | os.PathLike[str], *failures: type[Exception]) -> Itera
             partial.replace(target)
     finally:
         with suppress(OSError):
+            partial.chmod(0o600)  # Windows removes no read-only file
             partial.unlink()

@@ -94,6 +94,7 @@ def test_a_failed_save_leaves_the_old_file(saved, toy, monkeypatch):
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no permission bits")
 def test_saving_again_keeps_a_files_permissions(saved, trace):
     saved.chmod(0o640)
     trace.save(saved)
