@@ -9,7 +9,7 @@ from playwright.sync_api import Browser, Page
 from bench.browser import chromium, explorer
 from bench.stats import figure, markdown_table, summarise
 from nextoken.checkpoint import open_checkpoint
-from nextoken.loading import DEFAULT_MODEL
+from nextoken.model import DEFAULT_MODEL
 
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in his log. "

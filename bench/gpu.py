@@ -1,4 +1,4 @@
-"""Test the cuda back end on this machine's card, then time it beside compiled bfloat16 transformers.
+"""Test the cuda back end on this machine's device, then time it beside compiled bfloat16 transformers.
 
     python -m bench.gpu [--skip-tests] [--json FILE] [NAME ...]
 
@@ -150,7 +150,7 @@ def main() -> int:
     for name in set(arguments.names) - set(MODELS):
         parser.error(f"{name} is not one of {', '.join(MODELS)}")
     try:
-        print(card := nextoken.load("toy", backend="cuda", cache_bytes=1 << 20).info()["gpu"], flush=True)
+        print(device := nextoken.load("toy", backend="cuda", cache_bytes=1 << 20).info()["gpu"], flush=True)
     except nextoken.NextokenError as error:
         sys.exit(str(error))
     if not arguments.skip_tests:
@@ -164,7 +164,7 @@ def main() -> int:
         for row in measure(name):
             ratio = row.ours / row.theirs
             met = ratio >= row.target and row.ours >= FLOORS.get((name, row.task), 0)
-            results.append({"gpu": card, "model": name, **row._asdict(), "met": met})
+            results.append({"gpu": device, "model": name, **row._asdict(), "met": met})
             figures = f"{row.ours:10,.0f}{row.theirs:14,.0f}{ratio:7.2f}{row.target:8.1f}"
             print(f"{name:14}{row.task:18}{figures}  {'met' if met else 'MISSED'}", flush=True)
             if arguments.json:

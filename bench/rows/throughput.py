@@ -9,7 +9,7 @@ from functools import cache
 from bench.engines.process import Worker
 from bench.field import LLAMA, Contender, Field
 from bench.samples import OURS
-from nextoken.backends.cpu.ceilings import Gauge
+from nextoken.backends.cpu.roofline import Gauge
 
 BATCH_CONTEXT = 128
 CACHE_BYTES = 4 << 30  # by default an idle prefix as long as these would be dropped, and read again each round

@@ -7,24 +7,23 @@ from nextoken.errors import CapacityError, CheckpointError, NextokenError, Optio
 
 if TYPE_CHECKING:
     from nextoken.engine import Piece, Reply
-    from nextoken.loading import load
-    from nextoken.model import Model
-    from nextoken.prediction import Candidate, Decision, Prediction
+    from nextoken.engine.stream import Stream
+    from nextoken.model import Model, load
     from nextoken.probes import Trace, combine, copy_from, load_trace, steer, zero_head
-    from nextoken.streaming import Stream
+    from nextoken.probes.prediction import Candidate, Decision, Prediction
 
 __version__ = "0.1.0"
 
 # Each name is imported when it is first used, so that `nextoken --help` need not load NumPy.
 _HOMES = {
-    "Candidate": "prediction",
+    "Candidate": "probes.prediction",
     "Model": "model",
     "Piece": "engine",
-    "Prediction": "prediction",
+    "Prediction": "probes.prediction",
     "Reply": "engine",
-    "Stream": "streaming",
-    "load": "loading",
-    "Decision": "prediction",
+    "Stream": "engine.stream",
+    "load": "model",
+    "Decision": "probes.prediction",
     **dict.fromkeys(("Trace", "combine", "copy_from", "load_trace", "steer", "zero_head"), "probes"),
 }
 

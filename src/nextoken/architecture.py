@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nextoken.rotary import Rotary
-
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid"]
 
 
@@ -16,6 +14,14 @@ class Norm:
     bias: bool = False
     gain_offset: float = 0.0  # the stored gain is applied as gain_offset + gain
     epsilon_outside: bool = False  # std + epsilon, not sqrt(variance + epsilon)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Dimension `i` of a head pairs with `i + len(frequencies)`; dimensions past the pairs do not turn."""
+
+    frequencies: tuple[float, ...]  # radians per position, one for each pair
+    gain: float = 1.0  # some long-context scalings also stretch the turned vector
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from nextoken.backends.cpu.ceilings import Gauge
+from nextoken.backends.cpu.roofline import Gauge
+from nextoken.engine.builder import whole_number
 from nextoken.errors import OptionError
 from nextoken.model import Model
-from nextoken.request import whole_number
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,20 @@
 Each call names its result. Names with `hook_` in them are TransformerLens's, and can be tapped and patched.
 """
 
-from nextoken.architecture import Architecture, Attention, Block, Experts, FeedForward, GatedDelta, ShortConvolution
-from nextoken.mixers import gated_delta, short_convolution
-from nextoken.plan import LOGITS, Plan
-from nextoken.recorder import Recorder
+from dataclasses import replace
+
+from nextoken.architecture import (
+    Architecture,
+    Attention,
+    Block,
+    Experts,
+    FeedForward,
+    GatedDelta,
+    Norm,
+    ShortConvolution,
+)
+from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.recorder import Recorder
 
 
 def forward(model: Architecture) -> Plan:
@@ -44,7 +54,7 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
             stream = ops.norm(f"{at}.{norm}", stream, model.norm)
         return ops.alias(f"{at}.{result}", stream)
 
-    def mix(y: str) -> str:
+    def mixer(y: str) -> str:
         match spec.mixer:
             case Attention():
                 return attention(ops, model, spec.mixer, layer, y)
@@ -53,21 +63,21 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
             case GatedDelta():
                 return gated_delta(ops, model, spec.mixer, f"{at}.delta", y)
 
-    def think(y: str) -> str:
+    def mlp(y: str) -> str:
         if isinstance(spec.mlp, Experts):
             return experts(ops, model, spec.mlp, f"{at}.mlp", y)
         return feed_forward(ops, model, spec.mlp, f"{at}.mlp", y)
 
     parallel = model.layout == "parallel"
     before = ops.alias(f"{at}.hook_resid_pre", x)
-    mixed = mix(read("ln1", before))
+    mixed = mixer(read("ln1", before))
     middle = write("ln1", "hook_attn_out", mixed, before, "resid_sum" if parallel else "hook_resid_mid")
-    thought = think(read("ln2", before if parallel else middle))
-    return write("ln2", "hook_mlp_out", thought, middle, "hook_resid_post")
+    update = mlp(read("ln2", before if parallel else middle))
+    return write("ln2", "hook_mlp_out", update, middle, "hook_resid_post")
 
 
 def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x: str) -> str:
-    """Each position asks (q) what earlier positions offer (k), and takes a weighted mean of what they hold (v)."""
+    """Causal self-attention: each query weighs the values of the positions so far, by its product with their keys."""
     at = f"blocks.{layer}.attn"
 
     def project(letter: str, heads: int) -> str:  # [tokens, heads, head width]
@@ -79,8 +89,8 @@ def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x
         return ops.rotate(f"{at}.hook_rot_{letter}", y, spec.rotary) if spec.rotary else y
 
     q = place("q", project("q", spec.heads))
-    keys = ops.remember(f"{at}.keys", place("k", project("k", spec.kv_heads)), layer, spec, "keys")
-    values = ops.remember(f"{at}.values", project("v", spec.kv_heads), layer, spec, "values")
+    keys = ops.kv_write(f"{at}.keys", place("k", project("k", spec.kv_heads)), layer, spec, "keys")
+    values = ops.kv_write(f"{at}.values", project("v", spec.kv_heads), layer, spec, "values")
     z = ops.attend(f"{at}.hook_z", q, keys, values, layer, spec)
     if spec.gated:
         gate = ops.activate(f"{at}.gate_open", project("gate", spec.heads), "sigmoid")
@@ -88,8 +98,46 @@ def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x
     return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,), spec.out_bias)
 
 
+def short_convolution(ops: Recorder, model: Architecture, spec: ShortConvolution, at: str, x: str) -> str:
+    """A short causal convolution of each channel, between an input gate and an output gate."""
+    shape = (model.width,)
+    in_gate, out_gate, value = (
+        ops.linear(f"{at}.hook_{part}", x, f"{at}.{part}", shape, spec.bias) for part in ("in_gate", "out_gate", "v")
+    )
+    gated = ops.multiply(f"{at}.hook_pre_conv", in_gate, value)
+    convolved = ops.convolve(f"{at}.hook_post_conv", gated, f"{at}.filter", spec.length, spec.bias)
+    z = ops.multiply(f"{at}.hook_z", convolved, out_gate)
+    return ops.linear(f"{at}.out", z, f"{at}.o", shape, spec.bias)
+
+
+def gated_delta(ops: Recorder, model: Architecture, spec: GatedDelta, at: str, x: str) -> str:
+    """Gated DeltaNet: each head's state maps keys to values. A token decays it, moves it towards k → v, and reads q."""
+    keys, values = (spec.key_heads, spec.key_width), (spec.heads, spec.value_width)
+    parts = {"q": keys, "k": keys, "v": values}
+    raw = {part: ops.linear(f"{at}.hook_{part}_pre_conv", x, f"{at}.{part}", shape) for part, shape in parts.items()}
+    gate = ops.linear(f"{at}.hook_gate", x, f"{at}.gate", values)
+    beta_logit = ops.linear(f"{at}.beta_logit", x, f"{at}.beta", (spec.heads,), keep_precision=True)
+    dt_logit = ops.linear(f"{at}.dt_logit", x, f"{at}.dt", (spec.heads,), keep_precision=True)
+
+    q, k, v = (ops.convolve(f"{at}.{part}_convolved", raw[part], f"{at}.{part}_filter", spec.length) for part in "qkv")
+
+    def direction(part: str, y: str, length: float) -> str:  # a root mean square of 1 is a length of √width
+        y = ops.activate(f"{at}.{part}_activated", y, spec.activation)
+        y = ops.norm(f"{at}.{part}_norm", y, Norm(centre=False, epsilon=1e-6 / spec.key_width, gain=False))
+        return ops.scale(f"{at}.hook_{part}", y, length * spec.key_width**-0.5)
+
+    q, k = direction("q", q, spec.key_width**-0.5), direction("k", k, 1)
+    v = ops.activate(f"{at}.hook_v", v, spec.activation)
+    beta = ops.activate(f"{at}.hook_beta", beta_logit, "sigmoid")
+    decay = ops.decay(f"{at}.hook_decay", dt_logit, f"{at}.dt_offset", f"{at}.log_rate")
+    z = ops.delta_rule(f"{at}.hook_z", q, k, v, beta, decay, at, spec)
+    z = ops.norm(f"{at}.z_norm", z, replace(model.norm, gain_offset=0.0))
+    z = ops.multiply(f"{at}.hook_gated_z", z, ops.activate(f"{at}.gate_open", gate, "silu"))
+    return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,))
+
+
 def feed_forward(ops: Recorder, model: Architecture, spec: FeedForward, at: str, x: str) -> str:
-    """Widen, bend, narrow. A gated one multiplies the bent half by a straight one."""
+    """The MLP: up projection, activation, down projection. A gated MLP multiplies an activated gate by the up one."""
     wide = (spec.width,)
     if spec.gated:
         gate = ops.linear(f"{at}.hook_pre", x, f"{at}.gate", wide, spec.bias)
@@ -103,11 +151,11 @@ def feed_forward(ops: Recorder, model: Architecture, spec: FeedForward, at: str,
 
 
 def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) -> str:
-    """A router picks a few of many gated feed-forward layers for each token, and weighs what they return."""
-    scores = ops.linear(f"{at}.hook_router_logits", x, f"{at}.router", (spec.count,), delicate=True)
+    """A mixture of experts: a router picks the top few of many gated MLPs for each token, and weighs their outputs."""
+    scores = ops.linear(f"{at}.hook_router_logits", x, f"{at}.router", (spec.count,), keep_precision=True)
     weights = ops.route(f"{at}.hook_expert_weights", scores, spec)
-    chosen = ops.largest(f"{at}.chosen", weights, spec.chosen, "places")
-    shares = ops.largest(f"{at}.shares", weights, spec.chosen, "values")
+    chosen = ops.top_k(f"{at}.chosen", weights, spec.chosen, "places")
+    shares = ops.top_k(f"{at}.shares", weights, spec.chosen, "values")
 
     def project(name: str, y: str, part: str, width: int) -> str:  # [tokens, chosen, width]
         matrices = [f"{at}.experts.{expert}.{part}" for expert in range(spec.count)]
@@ -118,7 +166,7 @@ def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) 
     routed = ops.blend(f"{at}.routed", project("hook_expert_out", hidden, "down", model.width), shares)
     if not spec.shared:
         return routed
-    share = ops.linear(f"{at}.shared_score", x, f"{at}.shared_gate", (1,), delicate=True)
+    share = ops.linear(f"{at}.shared_score", x, f"{at}.shared_gate", (1,), keep_precision=True)
     share = ops.activate(f"{at}.hook_shared_weight", share, "sigmoid")
     shared = ops.blend(f"{at}.shared_part", feed_forward(ops, model, spec.shared, f"{at}.shared", x), share)
     return ops.add(f"{at}.out", routed, shared)

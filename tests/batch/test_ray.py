@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from support.serving import TEXT, Server, events, until
 
-from nextoken.cli.batch import _respell
+from nextoken.cli.commands.batch import _respell
 
 
 @contextmanager

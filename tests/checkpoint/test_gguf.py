@@ -13,7 +13,7 @@ from support.tiny import assert_close, edit_json, in_float64, logits_of, random_
 import nextoken
 from nextoken import CheckpointError
 from nextoken.checkpoint import open_checkpoint
-from nextoken.weights import Codes
+from nextoken.graph.weights import Codes
 
 ON_GRIDS = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q4_K, Type.Q5_K, Type.Q6_K]
 TRAINED = {"original_max_position_embeddings": 64, "rope_theta": 500.0}

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 from support.tiny import edit_json
 
 import nextoken
-from nextoken import diskcache
 from nextoken.checkpoint import digests, files, open_checkpoint
 from nextoken.checkpoint.stored import Entry
+from nextoken.system import disk_cache
 
 WEIGHTS = "model.safetensors"
 
@@ -116,5 +116,5 @@ def test_calibrated_weights_follow_the_settings_and_not_the_folder(llama, tmp_pa
     assert not logits(shutil.copytree(llama, tmp_path / "copy"))[1]
     edit_json(llama / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
     warm, _ = logits(llama)
-    monkeypatch.setattr(diskcache, "read_into", lambda *_: False)
+    monkeypatch.setattr(disk_cache, "read_into", lambda *_: False)
     np.testing.assert_array_equal(warm, logits(llama)[0])

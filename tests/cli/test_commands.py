@@ -6,8 +6,9 @@ import pytest
 from support.cli import run_cli
 
 import nextoken
-from nextoken import diskcache
-from nextoken.cli import COMMANDS, terminal
+from nextoken.cli import COMMANDS
+from nextoken.cli.rendering import terminal
+from nextoken.system import disk_cache
 from nextoken.text import Tokenizer
 
 TOY = ("-m", "toy", "--backend", "reference")
@@ -92,7 +93,7 @@ def test_info(cli, toy):
 
 def test_cache(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("NEXTOKEN_CACHE", str(tmp_path))
-    diskcache.write(diskcache.path("code", "matmul", 1), [bytes(2000)])
+    disk_cache.write(disk_cache.path("code", "matmul", 1), [bytes(2000)])
     assert "matmul" in cli("cache").out
     size = cli("cache", "--json").json["size"]
     assert size >= 2000

@@ -1,6 +1,6 @@
 import pytest
 
-from nextoken.backends.cpu.isa import runnable
+from nextoken.backends.cpu.kernels.isa import runnable
 
 
 @pytest.fixture(params=[isa.name for isa in runnable()])

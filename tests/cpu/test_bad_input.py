@@ -10,7 +10,7 @@ from support.synthetic import VOCABULARY, ids, load, segment
 
 import nextoken
 from nextoken import NextokenError, OptionError, PromptError
-from nextoken.edits import Edits
+from nextoken.graph.edits import Edits
 
 ODD = [None, True, -1, 0, 2**70, 1.5, np.nan, "", "w1", "\ud800", b"w1", [], [[]], [None], [-1], [2**70], {}, {1: 2}]
 ODD += [object(), lambda *_: None, np.zeros((2, 2)), np.array(3), np.array([1.5]), np.array([1, 2])]

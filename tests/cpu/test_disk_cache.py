@@ -11,8 +11,7 @@ import pytest
 from support.rig import assert_same_bits
 from support.synthetic import ids, load, run_script
 
-from nextoken import diskcache
-from nextoken.backends.cpu import sources
+from nextoken.system import disk_cache, sources
 
 DATA = bytes(range(256)) * 5000  # more than one block
 DAMAGE = {
@@ -32,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def store(name, data=DATA):
-    diskcache.write(file := diskcache.path("weights", name), [data[:10], data[10:]])
+    disk_cache.write(file := disk_cache.path("weights", name), [data[:10], data[10:]])
     return file
 
 
@@ -44,13 +43,13 @@ def logits(fingerprint="first", **options):
 
 
 def test_what_is_written_is_read_and_only_by_its_owner(folder):
-    assert diskcache.read(diskcache.path("weights", "a")) is None
-    assert diskcache.read(store("a")) == DATA
+    assert disk_cache.read(disk_cache.path("weights", "a")) is None
+    assert disk_cache.read(store("a")) == DATA
     assert os.name == "nt" or not folder.stat().st_mode & 0o077
 
 
 def test_an_entry_under_another_name_is_not_taken(folder):
-    assert diskcache.read(store("a").replace(diskcache.path("weights", "b"))) is None
+    assert disk_cache.read(store("a").replace(disk_cache.path("weights", "b"))) is None
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
@@ -58,7 +57,7 @@ def test_damaged_weights_are_made_again(folder, damage):
     expected, _ = logits()
     (file,) = (folder / "weights").iterdir()
     file.write_bytes(damage(file.read_bytes()))
-    assert diskcache.read(file) is None
+    assert disk_cache.read(file) is None
     for again in (True, False):
         got, prepared = logits()
         assert prepared == again
@@ -82,7 +81,7 @@ def test_processes_fill_a_cold_cache_together_and_damaged_code_is_never_run(fold
     for file, damage in zip(files, DAMAGE.values(), strict=False):
         file.write_bytes(damage(file.read_bytes()))
     assert run_script(script) == expected
-    assert all(map(diskcache.read, files))
+    assert all(map(disk_cache.read, files))
 
 
 def test_readers_see_whole_entries_while_others_write(folder):
@@ -90,25 +89,25 @@ def test_readers_see_whole_entries_while_others_write(folder):
 
     def work(number):
         store("a", DATA[number:])
-        return diskcache.read(file)
+        return disk_cache.read(file)
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(work, range(40))) <= {None, *(DATA[number:] for number in range(40))}
-    assert diskcache.read(file)
+    assert disk_cache.read(file)
     assert list(file.parent.iterdir()) == [file]
 
 
 def test_a_file_where_the_folder_should_be(folder):
     folder.write_text("mine")
     assert_same_bits(logits()[0], logits(None)[0])
-    assert (diskcache.entries(), diskcache.clear(), folder.read_text()) == ([], 0, "mine")
+    assert (disk_cache.entries(), disk_cache.clear(), folder.read_text()) == ([], 0, "mine")
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
 def test_a_read_only_or_full_disk(folder, monkeypatch, code):
     """File modes do not stop root, so the system's refusal is played."""
     expected, _ = logits()
-    before, real_open = diskcache.entries(), Path.open
+    before, real_open = disk_cache.entries(), Path.open
 
     def refuse(*_, **__):
         raise OSError(code, os.strerror(code))
@@ -124,15 +123,15 @@ def test_a_read_only_or_full_disk(folder, monkeypatch, code):
         got = logits(fingerprint)
         assert_same_bits(got[0], expected)
         assert got[1] == prepared
-    assert diskcache.entries() == before
+    assert disk_cache.entries() == before
 
 
 def test_the_cap_drops_what_was_used_longest_ago(folder, monkeypatch):
-    monkeypatch.setattr(diskcache, "LIMIT", 3.5 * len(DATA))
+    monkeypatch.setattr(disk_cache, "LIMIT", 3.5 * len(DATA))
     files = {name: store(name) for name in "abc"}
     for age, file in enumerate(files.values()):
         os.utime(file, (age, age))
-    diskcache.read(files["a"])
+    disk_cache.read(files["a"])
     files["d"], files["too large"] = store("d"), store("too large", DATA * 4)
     assert [name for name, file in files.items() if file.exists()] == ["a", "c", "d"]
 
@@ -150,13 +149,13 @@ def test_a_dead_writers_leavings_are_swept(folder):
 def test_clearing_spares_other_files(folder):
     size = store("a").stat().st_size
     (folder / "weights" / "mine.txt").write_text("mine")
-    assert diskcache.clear() == size
+    assert disk_cache.clear() == size
     assert [file.name for file in (folder / "weights").iterdir()] == ["mine.txt"]
 
 
 def test_an_edit_of_any_module_that_packing_imports_changes_the_key(tmp_path, monkeypatch):
     script = (
-        "import sys, nextoken.checkpoint.gguf, nextoken.backends.cpu.calibration\n"
+        "import sys, nextoken.checkpoint.gguf, nextoken.quant.calibration\n"
         "print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('nextoken')), sep='\\n')"
     )
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()

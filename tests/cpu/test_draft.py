@@ -5,8 +5,8 @@ import threading
 import pytest
 from support.synthetic import ids, load
 
-from nextoken.backends import memory
 from nextoken.engine.speculative import quantized
+from nextoken.system import memory
 
 
 def decode(model, tokens):

@@ -9,8 +9,8 @@ from support.synthetic import ids, load
 
 from nextoken.architecture import Attention, Norm
 from nextoken.backends.reference import ACTIVATIONS
-from nextoken.rotary import Rotary
-from nextoken.weights import Tensor
+from nextoken.graph.rope import geometric, scaled
+from nextoken.graph.weights import Tensor
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -71,7 +71,7 @@ def test_quantised_product_and_lookup(grid):
 
 @pytest.mark.parametrize(("precision", "width", "loss"), [("q8", 20, 0.02), ("q8", 576, 0.02), ("q4", 100, 0.25)])
 def test_product_of_rounded_weights(monkeypatch, precision, width, loss):
-    monkeypatch.setattr("nextoken.backends.cpu.calibration.Calibration.run", lambda _: None)  # it needs a whole model
+    monkeypatch.setattr("nextoken.quant.calibration.Calibration.run", lambda _: None)  # it needs a whole model
     rig, weight = Rig(TOKENS), dense(77, width)
     rig.product("y", rig.given("x", normal(TOKENS, width) * 10.0 ** (3 * normal(TOKENS, 1))), weight, bias=False)
     check_product(rig.open(precision), "y", 0.02)
@@ -119,7 +119,7 @@ def test_norm(shape, norm):
 @pytest.mark.parametrize(("width", "turned"), [(8, 8), (20, 6), (72, 36), (256, 256)])
 def test_rotation(width, turned):
     rig = Rig(300)
-    rig.rotate("y", rig.given("x", normal(300, 3, width)), Rotary.geometric(1e4, turned).slowed(2.0, gain=1.2))
+    rig.rotate("y", rig.given("x", normal(300, 3, width)), scaled(geometric(1e4, turned), 2.0, gain=1.2))
     rig.open()
     for start, stop in pairwise([0, 1, 256, 257, 300]):
         rig.run(start, stop)
@@ -179,7 +179,7 @@ def test_attention(spec, precision, stored, tolerance):
     for name in names:
         assert_same_bits(np.concatenate([piece[name] for piece in pieces]), whole[name], name)
     for part, rows in (("keys", k), ("values", v)):
-        assert_near(rig.backend.recall(rig.tapped.named[names[0]], part, rig.segment), rows, stored, part)
+        assert_near(rig.backend.kv_read(rig.tapped.named[names[0]], part, rig.segment), rows, stored, part)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("exact", 1e-5), ("q8", 5e-3)])

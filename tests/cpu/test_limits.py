@@ -13,8 +13,8 @@ import pytest
 from support.synthetic import ids, load
 
 from nextoken import CapacityError, OptionError
-from nextoken.backends import cgroups, memory
-from nextoken.backends.cpu import allocation, threads
+from nextoken.backends.cpu.runtime import thread_pool
+from nextoken.system import allocation, cgroups, memory
 
 
 def pretend(monkeypatch, module, platform):
@@ -24,7 +24,7 @@ def pretend(monkeypatch, module, platform):
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """A machine of 16 cores, each with two hardware threads, and 64 GB. Call it with the cgroup files to lay out."""
-    for module in (memory, threads):
+    for module in (memory, thread_pool):
         pretend(monkeypatch, module, "linux")
     monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
@@ -63,7 +63,7 @@ V1 = {"membership": "5:memory:/job\n4:cpu,cpuacct:/job\n3:cpuset:/\n0::/", "cpu/
 )
 def test_default_threads(container, files, count):
     container(files)
-    assert threads.default_threads() == count
+    assert thread_pool.default_threads() == count
 
 
 @pytest.mark.parametrize(
@@ -103,9 +103,9 @@ def test_a_macs_efficiency_cores_get_no_threads(container, monkeypatch, levels, 
         target.raw, size.contents.value = value, len(value)
         return 0
 
-    pretend(monkeypatch, threads, "darwin")
+    pretend(monkeypatch, thread_pool, "darwin")
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
-    assert threads.default_threads() == count
+    assert thread_pool.default_threads() == count
 
 
 def test_a_mac_can_spare_the_pages_that_others_have_used_lately(container, monkeypatch):

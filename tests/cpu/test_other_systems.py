@@ -11,9 +11,8 @@ from support.synthetic import ids, load
 
 from nextoken import OptionError
 from nextoken.architecture import Attention
-from nextoken.backends.cpu import native
-from nextoken.backends.cpu.isa import ISAS
-from nextoken.backends.cpu.kernels import ceilings
+from nextoken.backends.cpu.kernels import jit, roofline
+from nextoken.backends.cpu.kernels.isa import ISAS
 from nextoken.backends.reference import ACTIVATIONS
 
 # Windows grows a stack a page at a time, so a frame larger than that calls a probe, which its ntdll exports.
@@ -38,7 +37,7 @@ class Watched(dict):
 def kernels():
     """Those that some models use, and the formats and activations that they leave out."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "_addresses", watched := Watched(native._addresses))
+        patch.setattr(jit, "_addresses", watched := Watched(jit._addresses))
         watched.asked = set()
         for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4")):
             load(name, precision=precision).generate(ids(3), max_tokens=1)
@@ -51,12 +50,12 @@ def kernels():
         rig.scale("half", x, 0.5)
         rig.attention("z", *[normal(1, 2, 256)] * 3, Attention(2, 2, 256, 1.0))
         rig.open("q8").run()
-    native._addresses.update(watched)
-    return watched.asked | {ceilings.read(), ceilings.multiply(False), ceilings.multiply(True)}
+    jit._addresses.update(watched)
+    return watched.asked | {roofline.read(), roofline.multiply(False), roofline.multiply(True)}
 
 
 def test_no_kernel_is_left_out(kernels):
-    files = Path(ceilings.__file__).parent.glob("*.py")
+    files = Path(roofline.__file__).parent.glob("*.py")
     written = {
         (file.stem, name) for file in files for name in re.findall(r"@kernel\ndef (\w+)", file.read_text("utf-8"))
     }
@@ -71,7 +70,7 @@ def test_object_code_stands_alone(kernels, triple, processor, name, allowed):
     features = ",".join(f"+{feature}" for feature in isa.features)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, features=features, jit=True)
     for kernel in kernels:
-        code = native.object_code(kernel, "kernel", isa, machine)
+        code = jit.object_code(kernel, "kernel", isa, machine)
         defined, outside = symbols(code)
         assert defined & {"kernel", "_kernel"}
         assert outside <= allowed, f"{kernel.emit.__name__}{kernel.settings}"

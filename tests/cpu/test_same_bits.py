@@ -8,8 +8,8 @@ import pytest
 from support.rig import assert_near, assert_same_bits
 from support.synthetic import ids, load, segment
 
-from nextoken.edits import Edits
-from nextoken.streaming import Stream
+from nextoken.engine.stream import Stream
+from nextoken.graph.edits import Edits
 
 PROMPT = ids(600)
 

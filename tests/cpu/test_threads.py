@@ -139,7 +139,7 @@ def test_an_interrupt_at_any_line_of_a_step_leaves_no_stale_address():
     """Steps of a new size or plan move memory that native code points into. Each line that does so is interrupted."""
     script = """
         import itertools, sys
-        from nextoken.edits import Edits
+        from nextoken.graph.edits import Edits
 
         def step(model, count):
             plan = model.engine.editor.prepare(Edits())

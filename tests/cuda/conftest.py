@@ -1,4 +1,4 @@
-"""These tests run under Triton's interpreter. With NEXTOKEN_TEST_GPU=1 the same tests run on the card."""
+"""These tests run under Triton's interpreter. With NEXTOKEN_TEST_GPU=1 the same tests run on the device."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ MODELS = {  # between them: every norm, layout, activation and kind of rotation
 
 
 @pytest.fixture(scope="session")
-def on_card():
+def on_device():
     return os.environ.get("NEXTOKEN_TEST_GPU") == "1"
 
 
@@ -40,14 +40,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def load(on_card, monkeypatch):
+def load(on_device, monkeypatch):
     """`nextoken.load` for the cuda back end."""
-    from support.cards import interpreting
+    from support.devices import interpreting
 
     from nextoken.backends.cuda import tiles
 
     opener = functools.partial(nextoken.load, backend="cuda")
-    if on_card:
+    if on_device:
         yield opener
         return
     # The interpreter takes as long over a small program as over a large one, so it is given fewer.

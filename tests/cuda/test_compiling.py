@@ -5,14 +5,14 @@ import subprocess
 
 import pytest
 import triton
-from support.cards import compiling
+from support.devices import compiling
 
 import nextoken
 from bench.gpu import MODELS
 from bench.shapes import write_checkpoint
-from nextoken.backends.cuda.kernels import attention, product, rowwise
+from nextoken.backends.cuda.kernels import attention, matmul, rowwise
 
-SHARED_BYTES = 99 * 1024  # for one program, on the cards of compute capability 8.0 and later that have least
+SHARED_BYTES = 99 * 1024  # for one program, on the devices of compute capability 8.0 and later that have least
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def passed(signature):
 def test_every_kernel_compiles_and_fits(folder, tiny, tmp_path):
     half, exact = compiled_for(folder, "bf16", 2), compiled_for(tiny("pythia"), "exact", 1)
     kernels = half + exact + compiled_for(tiny("small"), "q4", 1)
-    functions = {**vars(attention), **vars(product), **vars(rowwise)}
+    functions = {**vars(attention), **vars(matmul), **vars(rowwise)}
     launched = {name for name, it in functions.items() if getattr(it, "do_not_specialize", None)}
     assert {kernel.name for kernel in kernels} == launched
     for kernel in kernels:

@@ -11,10 +11,10 @@ from support.tiny import assert_close, assert_same_model, in_float64, logits_of,
 import nextoken
 from nextoken.backends.reference import ReferenceBackend
 from nextoken.engine import Engine
+from nextoken.engine.stream import Stream
+from nextoken.graph.weights import Tensor, Weights
 from nextoken.model import Model
 from nextoken.probes import steer, zero_head
-from nextoken.streaming import Stream
-from nextoken.weights import Tensor, Weights
 
 
 def error(logits, expected):

@@ -1,4 +1,4 @@
-"""Random weights in published shapes, against transformers; and the benchmark. With no card, a tiny shape serves."""
+"""Random weights in published shapes, against transformers; and the benchmark. With no device, a tiny shape serves."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from support.tiny import assert_close
 
 from bench import gpu
 from bench.shapes import write_checkpoint
-from nextoken.streaming import Stream
+from nextoken.engine.stream import Stream
 
 ON_CARD = os.environ.get("NEXTOKEN_TEST_GPU") == "1"
 DEVICE, LENGTH, DECODED = ("cuda", 2300, 70) if ON_CARD else ("cpu", 12, 3)
@@ -56,7 +56,7 @@ def test_bf16_is_as_close_as_transformers_and_repeats_itself(folder, load):
     assert np.linalg.norm(logits - expected) <= np.linalg.norm(theirs(folder, ids, torch.bfloat16) - expected)
 
 
-@pytest.mark.skipif(ON_CARD, reason="on a card the benchmark itself is run next")
+@pytest.mark.skipif(ON_CARD, reason="on a device the benchmark itself is run next")
 def test_the_benchmark_runs(folder, load):
     peer = gpu.Transformers(folder, "cpu", lambda function: function)
     prompts = [[5, 6, 7], [8, 9, 10]]

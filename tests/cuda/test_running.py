@@ -7,9 +7,9 @@ from support.synthetic import segment
 from support.tiny import random_ids, write_tiny
 
 import nextoken
-from nextoken.edits import Edits
+from nextoken.engine.stream import Stream
 from nextoken.errors import CapacityError, OptionError, PromptError
-from nextoken.streaming import Stream
+from nextoken.graph.edits import Edits
 
 
 @pytest.fixture
@@ -36,16 +36,16 @@ def test_draft_tokens_change_no_bit(tiny, load):
     np.testing.assert_array_equal(got, expected)
 
 
-def test_running_out_of_memory_leaves_the_model_usable(pair, on_card, monkeypatch):
+def test_running_out_of_memory_leaves_the_model_usable(pair, on_device, monkeypatch):
     model, reference = pair
 
     def too_much(shape, dtype):
-        if on_card:
+        if on_device:
             return torch.empty(1 << 45, device="cuda")
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(model.engine.backend.card, "empty", too_much)
+        patch.setattr(model.engine.backend.device, "empty", too_much)
         with pytest.raises(CapacityError, match=r"GPU has too little memory for this step.*cache_bytes"):
             model.generate("Hello", max_tokens=2)
     assert model.generate("Hello", max_tokens=2) == reference.generate("Hello", max_tokens=2)
@@ -75,5 +75,5 @@ def test_auto_stays_on_the_cpu_and_says_why():
 
 def test_a_missing_card_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(OptionError, match=r"built without CUDA|no NVIDIA card"):
+    with pytest.raises(OptionError, match=r"built without CUDA|no NVIDIA device"):
         nextoken.load("toy", backend="cuda")

@@ -8,10 +8,10 @@ import sys
 import threading
 
 import pytest
-from support.ledger import HOOK, Ledger, engine_on, reply_to, request
+from support.fake_backend import HOOK, FakeBackend, engine_on, reply_to, request
 from support.synthetic import run_script
 
-from nextoken.streaming import Stream
+from nextoken.engine.stream import Stream
 
 
 def interrupt_at(count):
@@ -48,8 +48,8 @@ def on_a_thread(work):
     return results[0]
 
 
-@pytest.mark.parametrize("ledger", [{"pages": 8}, {"window": 5, "window_pages": 8, "states": 4}], ids=str)
-def test_ctrl_c_at_any_line_spares_other_threads(ledger):
+@pytest.mark.parametrize("backend", [{"pages": 8}, {"window": 5, "window_pages": 8, "states": 4}], ids=str)
+def test_ctrl_c_at_any_line_spares_other_threads(backend):
     calls = []
 
     def patch(value, positions):
@@ -57,7 +57,7 @@ def test_ctrl_c_at_any_line_spares_other_threads(ledger):
         return value
 
     for count in itertools.count():
-        engine = engine_on(Ledger(**ledger))
+        engine = engine_on(FakeBackend(**backend))
         calls.clear()
         plain, patched = Stream(engine, request([1, 2], 6)), Stream(engine, request([3], 6, patches={HOOK: patch}))
         on_a_thread(lambda: (next(plain), next(patched)))
@@ -71,14 +71,14 @@ def test_ctrl_c_at_any_line_spares_other_threads(ledger):
 
 
 def test_ctrl_c_in_the_back_end_spares_the_same_threads_other_streams(monkeypatch):
-    engine = engine_on(ledger := Ledger(pages=8))
+    engine = engine_on(backend := FakeBackend(pages=8))
     next(paused := Stream(engine, request([1, 2], 20)))
 
     def step(plan, segments):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "step", step)
+        patch.setattr(backend, "step", step)
         with pytest.raises(KeyboardInterrupt):
             next(Stream(engine, request([4], 5)))
     assert paused.reply.ids == reply_to([1, 2], 20)

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support.ledger import CONTEXT, PLAN, Ledger, reply_to, request, run
+from support.fake_backend import CONTEXT, PLAN, FakeBackend, reply_to, request, run
 
 from nextoken.engine import Caller, Engine
 from nextoken.text import Tokenizer
@@ -19,7 +19,7 @@ CACHES = {
 
 @pytest.fixture(params=CACHES)
 def fresh(request):
-    return lambda: Engine(Ledger(**CACHES[request.param]), PLAN, TOKENIZER, CONTEXT, False, 10**6)
+    return lambda: Engine(FakeBackend(**CACHES[request.param]), PLAN, TOKENIZER, CONTEXT, False, 10**6)
 
 
 def letters(count, seed=0):
@@ -100,7 +100,7 @@ def test_salts_keep_caches_apart(fresh, guarded):
 
 
 def test_a_salt_is_forgotten_with_its_pages():
-    engine = Engine(Ledger(pages=4), PLAN, TOKENIZER, CONTEXT, False, 10**6)
+    engine = Engine(FakeBackend(pages=4), PLAN, TOKENIZER, CONTEXT, False, 10**6)
     for salt in range(50):
         send(engine, [1, 2], cache_salt=str(salt))
     assert len(engine.scheduler.pool._roots) == 4

@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.ledger import HOOK, Ledger, engine_on, reply_to, request, run
+from support.fake_backend import HOOK, FakeBackend, engine_on, reply_to, request, run
 
 import nextoken
 from nextoken.engine import Caller
@@ -72,27 +72,27 @@ class Client:
 
 
 def assert_accounted_for(scheduler):
-    """Every piece that was ever used is free, filed, or one running sequence's own, and only one of these."""
+    """Every piece that was ever used is free, cached, or one running sequence's own, and only one of these."""
     tables = [sequence.table for sequence in scheduler.running]
     in_tables = (
         [page for table in tables for page in table.pages],
         [page for table in tables for page in table.window_pages if page >= 0],
         [table.state for table in tables if table.state is not None],
     )
-    for shelf, used in zip(scheduler.pool.shelves, in_tables, strict=False):
-        filed = set(shelf.filed.values())
-        own = [piece for piece in used if piece not in filed]
-        assert sorted([*shelf.free, *shelf.filed.values(), *own]) == list(range(shelf.touched))
-        assert shelf.touched <= shelf.size
-        assert {shelf.filed[node] for node in shelf.idle} == filed - set(used)
+    for allocator, used in zip(scheduler.pool.allocators, in_tables, strict=False):
+        cached = set(allocator.cached.values())
+        own = [piece for piece in used if piece not in cached]
+        assert sorted([*allocator.free, *allocator.cached.values(), *own]) == list(range(allocator.touched))
+        assert allocator.touched <= allocator.size
+        assert {allocator.cached[node] for node in allocator.idle} == cached - set(used)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_traffic(kind):
     for seed in range(100):
         rng = random.Random(seed)
-        ledger = Ledger(**KINDS[kind](rng), chunk=rng.choice([7, 64, 100, 256]), drafts=rng.random() < 0.3)
-        engine = engine_on(ledger, idle=rng.choice([0, 6, 10**6]), speculate=rng.random() < 0.7)
+        backend = FakeBackend(**KINDS[kind](rng), chunk=rng.choice([7, 64, 100, 256]), drafts=rng.random() < 0.3)
+        engine = engine_on(backend, idle=rng.choice([0, 6, 10**6]), speculate=rng.random() < 0.7)
         clients, texts, arrivals, rate = [], [[]], 14, rng.choice([0.02, 0.2, 0.9])
         callers = rng.choices([None, Caller(), Caller()], k=4)
         for _ in range(20_000):
@@ -115,7 +115,7 @@ def test_random_traffic(kind):
 
 
 def test_threads_share_steps_and_get_their_own_replies():
-    engine = engine_on(Ledger(pages=12, window=70, window_pages=9, states=5))
+    engine = engine_on(FakeBackend(pages=12, window=70, window_pages=9, states=5))
     prompts = [[(n * at) % 7 for at in range(20 + 9 * n)] for n in range(16)]
     with ThreadPoolExecutor(8) as threads:
         replies = list(threads.map(lambda prompt: run(engine, prompt, 80).ids, prompts))
@@ -124,20 +124,20 @@ def test_threads_share_steps_and_get_their_own_replies():
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
-    ledger = Ledger(pages=100, chunk=256)
-    engine = engine_on(ledger, speculate=False)
+    backend = FakeBackend(pages=100, chunk=256)
+    engine = engine_on(backend, speculate=False)
     stream = engine.submit(request([1, 2], 50))
     engine.step()
     run(engine, [3] * 900, 1)
-    assert len(stream.tokens) == 2 + len(ledger.steps)
-    assert max(stop - start for step in ledger.steps for start, stop in step) == 128
+    assert len(stream.tokens) == 2 + len(backend.steps)
+    assert max(stop - start for step in backend.steps for start, stop in step) == 128
 
 
 def test_a_failing_observer_ends_only_its_own_sequence():
     def fail(*_):
         raise ZeroDivisionError
 
-    engine = engine_on(Ledger(pages=9, states=3))
+    engine = engine_on(FakeBackend(pages=9, states=3))
     broken = engine.submit(request([1] * 70, 5, on_choice=fail))
     assert run(engine, [1] * 70, 5).ids == reply_to([1] * 70, 5)
     assert isinstance(broken.error, ZeroDivisionError)
@@ -148,7 +148,7 @@ def test_the_engine_goes_on_after_an_interrupt():
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    engine = engine_on(Ledger(pages=9, window=20, window_pages=9, states=2))
+    engine = engine_on(FakeBackend(pages=9, window=20, window_pages=9, states=2))
     mate = engine.submit(request([2] * 30, 50))
     with pytest.raises(KeyboardInterrupt):
         run(engine, [1] * 70, 5, on_choice=interrupt)
@@ -171,7 +171,7 @@ def test_a_failing_patch_ends_only_its_own_sequence(broken):
 
 
 def test_a_cancelled_sequence_leaves_the_middle_of_the_queue():
-    engine = engine_on(Ledger(pages=9))
+    engine = engine_on(FakeBackend(pages=9))
     first, second, third = (engine.submit(request([1, 2], 5)) for _ in range(3))
     engine.cancel(second)
     assert list(engine.scheduler.waiting) == [first, third]

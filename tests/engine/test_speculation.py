@@ -1,7 +1,7 @@
 """Speculative decoding backs off where it does not pay, and comes back where it does. The clock is simulated."""
 
 import pytest
-from support.ledger import Ledger, engine_on, reply_to, run
+from support.fake_backend import FakeBackend, engine_on, reply_to, run
 
 from nextoken.engine.speculative import Drafter
 from nextoken.engine.speculative.estimates import Draft
@@ -25,14 +25,14 @@ def clocked(monkeypatch):
     """A fake back end whose step takes 1, and `slope` more for each token after the first."""
 
     def make(slope, **options):
-        ledger = Ledger(pages=50, **options)
+        backend = FakeBackend(pages=50, **options)
 
         def clock():
-            return sum(1 + slope * (stop - start - 1) for step in ledger.steps for start, stop in step)
+            return sum(1 + slope * (stop - start - 1) for step in backend.steps for start, stop in step)
 
         monkeypatch.setattr("nextoken.engine.engine.perf_counter", clock)
         monkeypatch.setattr("nextoken.engine.speculative.quantized.perf_counter", clock)
-        return engine_on(ledger), clock
+        return engine_on(backend), clock
 
     return make
 

@@ -5,7 +5,7 @@ import pytest
 from support.tiny import assert_close, random_ids
 
 import nextoken
-from nextoken.backends.cpu import isa
+from nextoken.backends.cpu.kernels import isa
 
 KINDS = ["delta and experts", "convolutions", "some windows"]
 PROMPT, NEW = random_ids(210), 40

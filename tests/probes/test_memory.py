@@ -10,7 +10,7 @@ from support.tiny import write_tiny
 
 import nextoken
 from nextoken import copy_from, zero_head
-from nextoken.backends import memory
+from nextoken.system import memory
 
 PATTERN, STREAM = "blocks.1.attn.hook_pattern", "blocks.0.hook_resid_post"
 LONG = synthetic.ids(1000)

@@ -6,8 +6,8 @@ from support.probing import assert_near, assert_same, some_ids
 
 import nextoken
 from nextoken import combine, copy_from, steer, zero_head
+from nextoken.engine.stream import replies
 from nextoken.sampling import log_softmax
-from nextoken.streaming import replies
 
 STREAM, Z, PATTERN = "blocks.1.hook_resid_pre", "blocks.0.attn.hook_z", "blocks.0.attn.hook_pattern"
 VECTOR = np.random.default_rng(0).normal(size=60).astype(np.float32)

@@ -8,7 +8,7 @@ import pytest
 from support.probing import assert_near, assert_same, some_ids
 
 import nextoken
-from nextoken.patches import is_grid
+from nextoken.graph.patches import is_grid
 
 PATTERN, STREAM = "blocks.1.attn.hook_pattern", "blocks.1.hook_resid_post"
 
@@ -143,7 +143,7 @@ def test_a_request_past_the_limit_is_refused_before_it_allocates(toy):
 
 
 def test_a_limit_above_the_machines_memory_does_not_help(toy, monkeypatch):
-    monkeypatch.setattr("nextoken.backends.memory.available", lambda: 10**6)
+    monkeypatch.setattr("nextoken.system.memory.available", lambda: 10**6)
     monkeypatch.setattr("nextoken.probes.tracing.SMALL", 0)
     with pytest.raises(nextoken.CapacityError, match=r"1\.0 MB is available"):
         toy.trace("a", "*pattern", max_tokens=2000)

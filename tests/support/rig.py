@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nextoken import plan as p
 from nextoken.backends import open_backend
 from nextoken.backends.base import Segment
 from nextoken.backends.cache import PAGE
 from nextoken.backends.reference import evaluate
-from nextoken.recorder import Recorder
-from nextoken.weights import Codes, Grid, Tensor, Weights
+from nextoken.graph import ops
+from nextoken.graph.plan import LOGITS
+from nextoken.graph.recorder import Recorder
+from nextoken.graph.weights import Codes, Grid, Tensor, Weights
 
 GRIDS = {  # under GGUF's names, and one that no file has yet
     "Q8_0": Grid(8, 32),
@@ -61,20 +62,20 @@ class Rig(Recorder):
         """A value that holds `rows[position]`. Tables of positions are never rounded."""
         self.tensors[name] = Tensor.holding(np.ascontiguousarray(rows.reshape(self.positions, -1), np.float32))
         flat = self.embed(f"{name}.flat", name, self.positions, rows[0].size, by="position")
-        return self._record(p.Alias(name, (flat,), rows.shape[1:]))
+        return self._record(ops.Alias(name, (flat,), rows.shape[1:]))
 
     def product(self, name, x, tensor, bias=False):
         self.tensors[name] = tensor
         return self.linear(name, x, name, tensor.shape[:1], bias)
 
     def attention(self, name, q, k, v, spec, layer=0):
-        keys = self.remember(f"{name}.keys", self.given(f"{name}.k", k), layer, spec, "keys")
-        values = self.remember(f"{name}.values", self.given(f"{name}.v", v), layer, spec, "values")
+        keys = self.kv_write(f"{name}.keys", self.given(f"{name}.k", k), layer, spec, "keys")
+        values = self.kv_write(f"{name}.values", self.given(f"{name}.v", v), layer, spec, "values")
         return self.attend(name, self.given(f"{name}.q", q), keys, values, layer, spec)
 
     def open(self, precision="exact", threads=2):
         """A back end expects a head, so a small one is added."""
-        self.product(p.LOGITS, self.given("head.x", normal(self.positions, 8)), dense(1000, 8))
+        self.product(LOGITS, self.given("head.x", normal(self.positions, 8)), dense(1000, 8))
         plan = self.plan()
         for name, shape in plan.weights.items():
             self.tensors.setdefault(name, Tensor.holding(normal(*shape, seed=len(self.tensors))))

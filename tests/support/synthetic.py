@@ -23,13 +23,13 @@ from nextoken.architecture import (
 )
 from nextoken.backends.base import Segment
 from nextoken.checkpoint import Checkpoint
-from nextoken.rotary import Rotary
+from nextoken.graph.rope import geometric
+from nextoken.graph.weights import Tensor, Weights
 from nextoken.text import Tokenizer
 from nextoken.transformer import forward
-from nextoken.weights import Tensor, Weights
 
 VOCABULARY = 211
-_ROTARY = Rotary.geometric(1e4, 6)
+_ROTARY = geometric(1e4, 6)
 _GATED = FeedForward(100, "silu", gated=True)
 _PLAIN = Block(Attention(6, 2, 20, 0.3, qkv_bias=True, out_bias=True), FeedForward(100, "gelu_tanh", bias=True))
 
@@ -84,7 +84,7 @@ def load(name="rotary", fingerprint=None, change=lambda arrays: None, **options)
     weights = Weights(tensors, fingerprint and (lambda: fingerprint))
     words = [f"w{number}" for number in range(VOCABULARY)]
     checkpoint = Checkpoint(name, architecture, plan, weights, Tokenizer.from_words(words, words[-1]))
-    with mock.patch("nextoken.loading.open_checkpoint", return_value=checkpoint):
+    with mock.patch("nextoken.model.open_checkpoint", return_value=checkpoint):
         return nextoken.load(name, **{"backend": "cpu"} | options)
 
 

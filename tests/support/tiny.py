@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 import nextoken
-from nextoken.streaming import Stream
+from nextoken.engine.stream import Stream
 
 SPECIAL = ["<s>", "</s>"]  # ids 256 and 257
 SIZES = {  # awkward on purpose: no size is a multiple of a vector's length

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextoken import OptionError, PromptError
-from nextoken.text import Tokenizer, sandbox
+from nextoken.chat import sandbox
+from nextoken.text import Tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<now> & é", "parameters": {"b": 1}}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln"}}}

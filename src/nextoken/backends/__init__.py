@@ -2,12 +2,12 @@
 
 from math import prod
 
-from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.backends.cache import cache_budget
 from nextoken.errors import OptionError
-from nextoken.plan import Plan
-from nextoken.weights import Weights
+from nextoken.graph.plan import Plan
+from nextoken.graph.weights import Weights
+from nextoken.system import memory
 
 BACKENDS = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = ("exact", "bf16", "q8", "q4")
@@ -55,7 +55,7 @@ def quantized_copy(backend: Backend, plan: Plan, weights: Weights) -> QuantizedC
         return None
     from nextoken.backends.cpu.backend import CpuBackend
     from nextoken.backends.cpu.draft import CpuCopy
-    from nextoken.backends.cpu.formats import is_quantised
+    from nextoken.quant.formats import is_quantised
 
     assert isinstance(backend, CpuBackend)
     return None if is_quantised(weights) else CpuCopy(backend, plan, weights)

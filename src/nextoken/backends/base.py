@@ -9,10 +9,11 @@ import numpy as np
 
 from nextoken.arrays import Floats, Ints
 from nextoken.backends.cache import CHUNK, CacheLayout, Kind
-from nextoken.patches import PatchFunction
-from nextoken.plan import CacheOp, Plan
+from nextoken.graph.ops import CacheOp
+from nextoken.graph.patches import PatchFunction
+from nextoken.graph.plan import Plan
 
-MOST_GUESSES = 16  # tokens that recurrent layers can take back
+MAX_DRAFT_TOKENS = 16  # tokens that recurrent layers can take back
 
 Progress = Callable[[str, int, int], None]  # (what is being prepared, done, total)
 
@@ -28,7 +29,7 @@ class Segment:
     blocks: Sequence[Sequence[int]]
     outputs: int = 1  # logits are wanted for this many tokens, at the end
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
-    guesses: int = 0  # the sequence's next segment may start up to this many positions before `stop`
+    draft_tokens: int = 0  # the sequence's next segment may start up to this many positions before `stop`
     decode: bool = False  # the ids are a reply's latest token and any draft tokens; else it is a prefill
 
     @property
@@ -67,7 +68,7 @@ class Backend(ABC):
         """Rows of a weight as this back end applies it: at a lossy precision, after rounding."""
 
     @abstractmethod
-    def recall(self, op: CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
+    def kv_read(self, op: CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         """What a layer's cache holds for the segment's sequence: [positions so far, key/value heads, head width].
 
         Pages that are GONE read as zeros.

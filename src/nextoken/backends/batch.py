@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nextoken.backends.base import MOST_GUESSES, Segment
+from nextoken.backends.base import MAX_DRAFT_TOKENS, Segment
 from nextoken.backends.cache import CacheLayout, pages_for
 from nextoken.errors import PromptError
 
@@ -29,8 +29,8 @@ class Batch:
                 window_pages += _checked(held, count, window_pool.number, "window pages")
             if state_pool.size:
                 states += _checked(own_states, 1, state_pool.number, "states")
-                if not 0 <= segment.guesses <= MOST_GUESSES:
-                    raise PromptError(f"Recurrent layers can take back at most {MOST_GUESSES} draft tokens.")
+                if not 0 <= segment.draft_tokens <= MAX_DRAFT_TOKENS:
+                    raise PromptError(f"Recurrent layers can take back at most {MAX_DRAFT_TOKENS} draft tokens.")
             self.rows += len(ids)
             self.picked += range(self.rows - segment.outputs, self.rows)
             self.reach = max(self.reach, stop)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from nextoken import plan as p
+from nextoken.graph import ops
+from nextoken.graph.plan import Plan
 
 PAGE = 64  # positions in one page of the KV cache
 GONE = -1  # stands for a page that a sliding window has left behind
@@ -28,8 +29,8 @@ class Blocks(NamedTuple):
     size: int  # bytes in each; 0 if the model has no such layer
 
 
-def kind_of(op: p.CacheOp | p.Recurrence) -> Kind:
-    if isinstance(op, p.Recurrence):
+def kind_of(op: ops.CacheOp | ops.Recurrence) -> Kind:
+    if isinstance(op, ops.Recurrence):
         return Kind.STATES
     return Kind.WINDOW_PAGES if op.attention.window else Kind.PAGES
 
@@ -55,15 +56,15 @@ class CacheLayout(NamedTuple):
 
     @classmethod
     def of(
-        cls, plan: p.Plan, context: int, size_of: Callable[[p.Remember | p.Recurrence], int], budget: int
+        cls, plan: Plan, context: int, size_of: Callable[[ops.KvWrite | ops.Recurrence], int], budget: int
     ) -> "CacheLayout":
         """`size_of` gives the bytes that an operation keeps in one block."""
         sizes, offsets, window = [0] * len(Kind), dict[object, int](), 0
         for op in plan.ops:
-            if isinstance(op, p.Remember | p.Recurrence):
-                offsets[(op.layer, op.part) if isinstance(op, p.Remember) else op.state] = sizes[kind_of(op)]
+            if isinstance(op, ops.KvWrite | ops.Recurrence):
+                offsets[(op.layer, op.part) if isinstance(op, ops.KvWrite) else op.state] = sizes[kind_of(op)]
                 sizes[kind_of(op)] += size_of(op)
-            if isinstance(op, p.Remember):
+            if isinstance(op, ops.KvWrite):
                 window = max(window, op.attention.window or 0)
         return cls(context, window, divide(budget, sizes, window), offsets)
 

@@ -5,22 +5,23 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Backend, Segment
 from nextoken.backends.reference import evaluate
+from nextoken.graph import ops
+from nextoken.graph.plan import Plan
 
-ON_HOST = (p.Scores, p.Softmax, p.Mix, p.HeadResults, p.SumHeads, p.Patch, p.Given, p.Tail)
+ON_HOST = (ops.Scores, ops.Softmax, ops.Mix, ops.HeadResults, ops.SumHeads, ops.Patch, ops.Given, ops.Tail)
 
 
 class Host:
     """For one step. A value is a list, with each segment's rows."""
 
-    def __init__(self, plan: p.Plan, backend: Backend, segments: Sequence[Segment]) -> None:
+    def __init__(self, plan: Plan, backend: Backend, segments: Sequence[Segment]) -> None:
         self._plan, self._backend, self._segments = plan, backend, segments
         self.values: dict[str, list[Floats]] = {}  # those that no kernel reads, until their last use
 
-    def run(self, op: p.Op, read: Callable[[str], list[Floats]], keep: bool) -> list[Floats]:
+    def run(self, op: ops.Op, read: Callable[[str], list[Floats]], keep: bool) -> list[Floats]:
         """`read` fetches an input that is not among `values`. With `keep`, the result joins them."""
         inputs = [self.values.get(name) or read(name) for name in op.inputs]
         with np.errstate(all="ignore"):

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Backend
+from nextoken.graph import ops
 
 
-def blank(op: p.Recurrence) -> Floats:
+def blank(op: ops.Recurrence) -> Floats:
     """The state before the first token."""
     return np.zeros(op.state_shape, np.float32)
 
 
-def advance(op: p.Recurrence, state: Floats, inputs: list[Floats], backend: Backend) -> tuple[Floats, Array]:
+def advance(op: ops.Recurrence, state: Floats, inputs: list[Floats], backend: Backend) -> tuple[Floats, Array]:
     """One token's inputs and the state before it → the state after it and its output."""
-    if isinstance(op, p.Convolve):
+    if isinstance(op, ops.Convolve):
         recent = np.vstack([state, inputs[0].ravel()])  # [length, channels], oldest first
         blended = (recent * backend.weight(op.weight).T).sum(0) + (backend.weight(op.bias) if op.bias else 0.0)
         return recent[1:], blended.reshape(op.shape)

@@ -8,15 +8,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nextoken import plan as p
 from nextoken.architecture import Activation, Norm
 from nextoken.arrays import Array, Floats
-from nextoken.backends import memory, recurrent
+from nextoken.backends import recurrent
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.cache import GONE, PAGE, CacheLayout, Kind, kind_of, pages_for
 from nextoken.errors import CapacityError
-from nextoken.patches import AffinePatch, apply_patch
-from nextoken.weights import Weights
+from nextoken.graph import ops, rope
+from nextoken.graph.patches import AffinePatch, apply_patch
+from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.weights import Weights
+from nextoken.system import memory
 
 
 def sigmoid(x: Array) -> Array:
@@ -36,13 +38,13 @@ def centred(x: Array, norm: Norm) -> Array:
     return x - x.mean(-1, keepdims=True) if norm.centre else x
 
 
-def visible(op: p.CacheOp, segment: Segment) -> Array:
+def visible(op: ops.CacheOp, segment: Segment) -> Array:
     """The causal mask: [tokens, positions so far]."""
     distance = segment.positions[:, None] - np.arange(segment.stop)
     return np.asarray((distance >= 0) & (distance < (op.attention.window or segment.stop)))
 
 
-def scores(op: p.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
+def scores(op: ops.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
     """[heads, tokens, positions so far]. Neighbouring query heads share a key head."""
     spec = op.attention
     size = 4 * 4 * spec.heads * len(q) * segment.stop  # with the softmax and a patch, four such arrays live at once
@@ -51,7 +53,7 @@ def scores(op: p.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array
             f"Attention scores for {len(q):,} tokens at once need {memory.show(size)} and {memory.show(free)} is "
             "available. Shorten the prompt, or use only built-in patches: a function must see the prompt whole."
         )
-    keys = backend.recall(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
+    keys = backend.kv_read(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
     return np.where(visible(op, segment), q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
 
 
@@ -60,8 +62,8 @@ def softmax(x: Array) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def mix(op: p.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> Array:
-    values = backend.recall(op, "values", segment).repeat(op.attention.heads // op.attention.kv_heads, axis=1)
+def mix(op: ops.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> Array:
+    values = backend.kv_read(op, "values", segment).repeat(op.attention.heads // op.attention.kv_heads, axis=1)
     values = values.transpose(1, 0, 2)
     finite = np.isfinite(values)
     if finite.all():
@@ -71,18 +73,18 @@ def mix(op: p.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> Ar
     return np.where(spoilt, np.nan, pattern @ np.where(finite, values, 0)).transpose(1, 0, 2)
 
 
-def largest(x: Array, count: int) -> Array:
+def top_k(x: Array, count: int) -> Array:
     return np.argsort(-np.abs(x), axis=-1, kind="stable")[:, :count]
 
 
-def route(op: p.Route, x: Array) -> Array:
+def route(op: ops.Route, x: Array) -> Array:
     probabilities, weights = softmax(x), np.zeros_like(x)
-    places = largest(probabilities, op.experts.chosen)
+    places = top_k(probabilities, op.experts.chosen)
     np.put_along_axis(weights, places, np.take_along_axis(probabilities, places, -1), -1)
     return weights / weights.sum(-1, keepdims=True) if op.experts.rescaled else weights
 
 
-def expert_linear(op: p.ExpertLinear, x: Array, chosen: Array, backend: Backend) -> Array:
+def expert_linear(op: ops.ExpertLinear, x: Array, chosen: Array, backend: Backend) -> Array:
     y = np.empty((len(x), *op.shape), np.float32)
     x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*chosen.shape, x.shape[-1]))
     for expert in np.unique(chosen):
@@ -90,7 +92,7 @@ def expert_linear(op: p.ExpertLinear, x: Array, chosen: Array, backend: Backend)
     return y
 
 
-def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Backend) -> Floats:
+def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Backend) -> Floats:
     """One operation on one segment's rows. Other back ends call this for what they have no kernel for."""
     x = inputs[0] if inputs else np.empty(0, np.float32)
     y: Array
@@ -99,75 +101,75 @@ def evaluate(op: p.Op, inputs: Sequence[Floats], segment: Segment, backend: Back
         return backend.weight(name) if name else 0.0
 
     match op:
-        case p.Embed():
+        case ops.Embed():
             y = backend.weight(op.table)[np.asarray(segment.ids) if op.by == "id" else segment.positions]
-        case p.Spread(norm=norm):
+        case ops.NormScale(norm=norm):
             variance = np.square(centred(x, norm)).mean(-1, keepdims=True)
             y = np.sqrt(variance) + norm.epsilon if norm.epsilon_outside else np.sqrt(variance + norm.epsilon)
-        case p.Normalise():
+        case ops.Normalise():
             y = centred(x, op.norm) / inputs[1]
-        case p.Affine():
+        case ops.Affine():
             y = x * (op.offset + backend.weight(op.gain)) + bias(op.bias)
-        case p.Linear():
+        case ops.Linear():
             weight = backend.weight(op.weight)
             y = (x.reshape(len(x), weight.shape[1]) @ weight.T + bias(op.bias)).reshape(len(x), *op.shape)
-        case p.Rotate():
-            cos, sin = (table[:, None] for table in op.rotary.angles(segment.positions))
+        case ops.Rotate():
+            cos, sin = (table[:, None] for table in rope.angles(op.rotary, segment.positions))
             a, b, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
             y = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
-        case p.Activate():
+        case ops.Activate():
             y = ACTIVATIONS[op.function](x)
-        case p.Add():
+        case ops.Add():
             y = x + inputs[1]
-        case p.Multiply():
+        case ops.Multiply():
             y = x * inputs[1]
-        case p.Scale():
+        case ops.Scale():
             y = x * op.factor
-        case p.Alias():
+        case ops.Alias():
             y = x
-        case p.Attend():
+        case ops.Attend():
             y = mix(op, softmax(scores(op, x, segment, backend)), segment, backend)
-        case p.Decay():
+        case ops.Decay():
             y = np.exp(-np.exp(backend.weight(op.log_rate)) * np.logaddexp(0, x + backend.weight(op.offset)))
-        case p.Route():
+        case ops.Route():
             y = route(op, x)
-        case p.Largest():
-            places = largest(x, op.width)
+        case ops.TopK():
+            places = top_k(x, op.width)
             y = places if op.part == "places" else np.take_along_axis(x, places, -1)
-        case p.ExpertLinear():
+        case ops.ExpertLinear():
             y = expert_linear(op, x, inputs[1], backend)
-        case p.Blend():
+        case ops.Blend():
             y = (x.reshape(*inputs[1].shape, op.width) * inputs[1][..., None]).sum(1)
-        case p.Scores():
+        case ops.Scores():
             skipped = len(segment.ids) - len(x)  # by a `Tail`
             y = scores(op, x, replace(segment, ids=segment.ids[skipped:], start=segment.start + skipped), backend)
-        case p.Softmax():
+        case ops.Softmax():
             y = softmax(x)
-        case p.Mix():
+        case ops.Mix():
             y = mix(op, x, segment, backend)
-        case p.HeadResults():
+        case ops.HeadResults():
             weight = backend.weight(op.weight).reshape(op.shape[1], op.shape[0], -1)  # [width, heads, head width]
             y = (x.transpose(1, 0, 2) @ weight.transpose(1, 2, 0)).transpose(1, 0, 2)
-        case p.SumHeads():
+        case ops.SumHeads():
             y = x.sum(1) + bias(op.bias)
-        case p.Patch():
+        case ops.Patch():
             y = apply_patch(op.target, segment.patches[op.target], x, segment.positions)
-        case p.Given():
+        case ops.Given():
             patch, shape = segment.patches.get(op.target), (len(segment.ids), *op.shape)
             terms = patch.terms(shape, segment.positions) if isinstance(patch, AffinePatch) else (1.0, 0.0)
             y = np.broadcast_to(terms[op.term == "add"], shape)
-        case p.Tail():
+        case ops.Tail():
             skipped = max(op.start - segment.start, 0)
             y = (x[skipped:] if op.shape else x[:, skipped:]).copy()
-        case p.Pick():
+        case ops.Pick():
             y = x[len(x) - segment.outputs :]
         case _:
             raise NotImplementedError(type(op).__name__)
     return y.astype(np.float32, copy=False)
 
 
-def _kept_bytes(op: p.Remember | p.Recurrence) -> int:
-    if isinstance(op, p.Recurrence):
+def _kept_bytes(op: ops.KvWrite | ops.Recurrence) -> int:
+    if isinstance(op, ops.Recurrence):
         return 4 * max(math.prod(op.state_shape), 1)
     return 4 * PAGE * op.attention.kv_heads * op.attention.head_width
 
@@ -176,32 +178,32 @@ class ReferenceBackend(Backend):
     name = "reference"
     precision = "exact"
 
-    def __init__(self, plan: p.Plan, weights: Weights, context: int, cache_bytes: int) -> None:
+    def __init__(self, plan: Plan, weights: Weights, context: int, cache_bytes: int) -> None:
         self._weights = {name: tensor.floats() for name, tensor in weights.tensors.items()}
         self.weight_bytes = sum(array.nbytes for array in self._weights.values())
         self.layout = CacheLayout.of(plan, context, _kept_bytes, cache_bytes)
         # A page: (layer, part) → [PAGE, heads, head width]. A state: name → position → the state before it.
         self._blocks: dict[tuple[Kind, int], dict[Any, Any]] = {}
 
-    def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
+    def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         with np.errstate(all="ignore"):  # a NaN is reported where the token is chosen
             return [self._run(plan, segment) for segment in segments]
 
-    def _run(self, plan: p.Plan, segment: Segment) -> Output:
+    def _run(self, plan: Plan, segment: Segment) -> Output:
         values: dict[str, Floats] = {}
         for op in plan.ops:
             inputs = [values[name] for name in op.inputs]
-            if isinstance(op, p.Remember):
-                values[op.name] = self._remember(op, inputs[0], segment)
-            elif isinstance(op, p.Recurrence):
+            if isinstance(op, ops.KvWrite):
+                values[op.name] = self._kv_write(op, inputs[0], segment)
+            elif isinstance(op, ops.Recurrence):
                 values[op.name] = self._recur(op, inputs, segment)
             else:
                 values[op.name] = evaluate(op, inputs, segment, self)
             for name in plan.last_uses.get(op.name, ()):
                 del values[name]
-        return Output(values[p.LOGITS], {name: values[name].copy() for name in plan.taps})
+        return Output(values[LOGITS], {name: values[name].copy() for name in plan.taps})
 
-    def _remember(self, op: p.Remember, rows: Floats, segment: Segment) -> Floats:
+    def _kv_write(self, op: ops.KvWrite, rows: Floats, segment: Segment) -> Floats:
         for position, row in enumerate(rows, segment.start):
             page = self._block(op, segment, position // PAGE)
             if (op.layer, op.part) not in page:
@@ -209,11 +211,11 @@ class ReferenceBackend(Backend):
             page[op.layer, op.part][position % PAGE] = row
         return rows[:, :0]
 
-    def _recur(self, op: p.Recurrence, inputs: list[Floats], segment: Segment) -> Floats:
+    def _recur(self, op: ops.Recurrence, inputs: list[Floats], segment: Segment) -> Floats:
         """The states that the next segment may start from are kept."""
         slot = self._block(op, segment, 0)
         history = slot[op.state] if segment.start else {0: recurrent.blank(op)}
-        state, earliest = history[segment.start], segment.stop - segment.guesses
+        state, earliest = history[segment.start], segment.stop - segment.draft_tokens
         slot[op.state] = {position: kept for position, kept in history.items() if earliest <= position <= segment.start}
         y = np.empty((len(segment.ids), *op.shape), np.float32)
         for row, position in enumerate(range(segment.start + 1, segment.stop + 1)):
@@ -222,10 +224,10 @@ class ReferenceBackend(Backend):
                 slot[op.state][position] = state
         return y
 
-    def _block(self, op: p.CacheOp | p.Recurrence, segment: Segment, index: int) -> dict[Any, Any]:
+    def _block(self, op: ops.CacheOp | ops.Recurrence, segment: Segment, index: int) -> dict[Any, Any]:
         return self._blocks.setdefault((kind_of(op), segment.blocks[kind_of(op)][index]), {})
 
-    def recall(self, op: p.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
+    def kv_read(self, op: ops.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         blank = np.zeros((PAGE, op.attention.kv_heads, op.attention.head_width), np.float32)
         pages = segment.blocks[kind_of(op)][: pages_for(segment.stop)]
         rows = [blank if page == GONE else self._blocks[kind_of(op), page][op.layer, part] for page in pages]

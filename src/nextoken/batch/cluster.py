@@ -11,7 +11,7 @@ from nextoken.batch.job import Job
 from nextoken.batch.lines import Line
 from nextoken.batch.local_ray import connected
 from nextoken.errors import CapacityError, NextokenError
-from nextoken.loading import load
+from nextoken.model import load
 
 BLOCK = 256  # the most lines in one task: enough to fill an engine's batch, and little to redo if a worker dies
 PART_LINES, PART_CHARACTERS = 200_000, 64 << 20  # input is held, and run, one part at a time

@@ -49,7 +49,7 @@ class Job:
 
     def _fingerprint(self, checkpoint: Checkpoint, backend: str) -> str:
         if backend in ("auto", "cpu"):
-            from nextoken.backends.cpu.isa import choose
+            from nextoken.backends.cpu.kernels.isa import choose
 
             # Instruction sets round alike, but for the one without fused multiply-add, and in calibrating q4.
             isa = choose()

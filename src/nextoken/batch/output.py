@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from nextoken.batch.job import Job, Json
 from nextoken.batch.lines import Line
 from nextoken.errors import NextokenError
-from nextoken.saving import replacing, writing
+from nextoken.system.atomic import replacing, writing
 
 FORMAT = 1
 MERGE_SECONDS = 5  # the least time between two rewrites of the file

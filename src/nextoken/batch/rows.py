@@ -8,10 +8,10 @@ from nextoken.batch.job import Job, Json
 from nextoken.batch.lines import Line, parse
 from nextoken.batch.output import row
 from nextoken.engine import Reply, Sequence
+from nextoken.engine.stream import AHEAD, Stream
 from nextoken.errors import CapacityError, NextokenError, OptionError
 from nextoken.model import Model
 from nextoken.server.completion import CHAT, TEXT, Completion, describe
-from nextoken.streaming import AHEAD, Stream
 
 CAPACITY, INTERNAL = "capacity_exceeded", "internal_error"  # the codes of errors that are not the line's fault
 

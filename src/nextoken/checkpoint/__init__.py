@@ -7,9 +7,9 @@ from nextoken.checkpoint.folder import open_folder
 from nextoken.checkpoint.opened import Checkpoint
 from nextoken.errors import CheckpointError
 from nextoken.families import toy
+from nextoken.graph.weights import Tensor, Weights
 from nextoken.text.tokenizer import Tokenizer
 from nextoken.transformer import forward
-from nextoken.weights import Tensor, Weights
 
 __all__ = ["Checkpoint", "open_checkpoint"]
 

@@ -14,9 +14,10 @@ from nextoken.checkpoint import digests, stored
 from nextoken.checkpoint.stored import Encoding, Entry
 from nextoken.errors import CheckpointError
 from nextoken.families.family import Stored, TensorTable
-from nextoken.plan import Linear, Plan
+from nextoken.graph.ops import Linear
+from nextoken.graph.plan import Plan
+from nextoken.graph.weights import Tensor, Weights
 from nextoken.transformer import forward
-from nextoken.weights import Tensor, Weights
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _ADAPTER = re.compile(r"^base_model\.|\.(lora_|base_layer\.)")

@@ -8,8 +8,8 @@ from dataclasses import fields, is_dataclass
 import numpy as np
 import xxhash
 
-from nextoken import diskcache
 from nextoken.checkpoint.stored import Entry
+from nextoken.system import disk_cache
 from nextoken.text.tokenizer import Tokenizer
 
 SETTLED = 3.0  # seconds; file systems count time in steps of up to two, and a change within a step leaves no mark
@@ -27,8 +27,8 @@ def of_tensors(entries: Mapping[str, Entry]) -> str:
     began = time.time()
     stamps = {file: file.stamp() for file in dict.fromkeys(entry.file for entry in entries.values())}
     places = [(name, entry.offset, entry.size) for name, entry in entries.items()]
-    record = diskcache.path("digests", "tensors", list(stamps.values()), places)
-    if remembered := diskcache.read(record):
+    record = disk_cache.path("digests", "tensors", list(stamps.values()), places)
+    if remembered := disk_cache.read(record):
         return remembered.hex()
     hasher = xxhash.xxh3_128()
     for name, entry in sorted(entries.items()):
@@ -37,7 +37,7 @@ def of_tensors(entries: Mapping[str, Entry]) -> str:
         for piece in entry.pieces():
             hasher.update(piece.data)
     if all(0 < stamp.changed < began - SETTLED for stamp in stamps.values()):
-        diskcache.write(record, [hasher.digest()])
+        disk_cache.write(record, [hasher.digest()])
     return hasher.hexdigest()
 
 

@@ -5,9 +5,9 @@ from functools import cached_property
 
 from nextoken.architecture import Architecture
 from nextoken.checkpoint import digests
-from nextoken.plan import Plan
+from nextoken.graph.plan import Plan
+from nextoken.graph.weights import Weights
 from nextoken.text.tokenizer import Tokenizer
-from nextoken.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nextoken.arrays import Array
 from nextoken.checkpoint.files import File
-from nextoken.weights import Codes, Grid, Tensor
+from nextoken.graph.weights import Codes, Grid, Tensor
 
 _EXPONENT = 0x7C00  # of a float16: all ones in infinities and NaNs
 _BAND = 64  # stored rows that are transposed together, so that they stay in the processor's cache

@@ -1,7 +1,7 @@
 """The `nextoken` command.
 
-To add a command, add a line to `COMMANDS` and write `cli/<name>.py` with a function `<name>`. The module is imported
-only when that command is used. `cli/options.py` has the options that commands share.
+To add a command, add a line to `COMMANDS` and write `cli/commands/<name>.py` with a function `<name>`. The module is
+imported only when that command is used. `cli/options.py` has the options that commands share.
 """
 
 import errno
@@ -17,7 +17,7 @@ import typer
 from nextoken import __version__
 from nextoken.cli.groups import NO_VALUE, Commands, register
 from nextoken.cli.options import in_flags
-from nextoken.cli.terminal import note
+from nextoken.cli.rendering.terminal import note
 from nextoken.errors import NextokenError
 
 COMMANDS = {
@@ -71,7 +71,7 @@ def _application(chosen: str) -> typer.Typer:
     )
     app.callback()(_nextoken)
     for name, summary in COMMANDS.items():
-        function = getattr(import_module(f"nextoken.cli.{name}"), name) if name == chosen else _not_first
+        function = getattr(import_module(f"nextoken.cli.commands.{name}"), name) if name == chosen else _not_first
         register(app, name, summary, function)
     return app
 

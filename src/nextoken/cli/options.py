@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nextoken.cli.reading import read_text
-from nextoken.cli.terminal import progress
+from nextoken.cli.rendering.terminal import progress
 from nextoken.errors import NextokenError, OptionError, PromptError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def size_option(panel: str | None, help: str) -> Any:
 
 
 def _size(text: str) -> int:
-    from nextoken.backends.memory import byte_count  # not needed for --help
+    from nextoken.system.memory import byte_count  # not needed for --help
 
     try:
         return byte_count("It", text)
@@ -75,7 +75,7 @@ class ModelOptions:
         return options
 
     def load(self, **more: Any) -> "Model":
-        from nextoken.loading import load
+        from nextoken.model import load
 
         with progress() as report:
             return load(self.model, progress=report, **self.keywords(**more))

@@ -11,7 +11,7 @@ from nextoken.cli.options import option
 from nextoken.errors import OptionError
 
 if TYPE_CHECKING:
-    from nextoken.patches import AffinePatch
+    from nextoken.graph.patches import AffinePatch
 
 
 @dataclass(frozen=True)

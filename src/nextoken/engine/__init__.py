@@ -1,6 +1,7 @@
 """The engine owns sequences: their cache pages, the order in which they run, and speculation."""
 
 from nextoken.engine.engine import Engine
-from nextoken.engine.sequence import Caller, Piece, Reply, Request, Sequence
+from nextoken.engine.request import Caller, Request
+from nextoken.engine.sequence import Piece, Reply, Sequence
 
 __all__ = ["Caller", "Engine", "Piece", "Reply", "Request", "Sequence"]

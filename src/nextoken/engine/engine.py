@@ -9,15 +9,16 @@ from weakref import WeakSet
 
 from nextoken.arrays import Floats, Ints
 from nextoken.backends.base import Backend, Output, QuantizedCopy
-from nextoken.edits import Editor, Edits
-from nextoken.engine.hybrid import HybridPool
-from nextoken.engine.pages import PagePool, PageTable
+from nextoken.engine.kv.pages import PagePool, PageTable
+from nextoken.engine.kv.states import HybridPool
+from nextoken.engine.request import Request
 from nextoken.engine.scheduler import Scheduler, cache_too_small
-from nextoken.engine.sequence import Piece, Request, Sequence
+from nextoken.engine.sequence import Piece, Sequence
 from nextoken.engine.speculative import Drafter, Speculation
 from nextoken.errors import NextokenError
-from nextoken.patches import Patches, PatchFunction, apply_patch
-from nextoken.plan import LOGITS, Plan
+from nextoken.graph.edits import Editor, Edits
+from nextoken.graph.patches import Patches, PatchFunction, apply_patch
+from nextoken.graph.plan import LOGITS, Plan
 from nextoken.text import Tokenizer
 
 LOGIT_BYTES = 32 << 20  # the logits of one sequence in one step; a longer prompt is scored in more steps
@@ -163,7 +164,7 @@ class Engine:
                 patches = _contained(sequence, edits.called)
             ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
             outputs = max(start + len(ids) - sequence.logits_from, 0)
-            segments.append(sequence.table.segment(ids, start, outputs, patches, guesses=len(ids) - count))
+            segments.append(sequence.table.segment(ids, start, outputs, patches, draft_tokens=len(ids) - count))
             segments[-1].decode = sequence.decoding
             if patches:
                 patched = patched.union(patches)

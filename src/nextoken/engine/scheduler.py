@@ -3,8 +3,9 @@
 from collections import Counter, deque
 
 from nextoken.backends.cache import PAGE
-from nextoken.engine.pages import PagePool, PageTable
-from nextoken.engine.sequence import Caller, Sequence
+from nextoken.engine.kv.pages import PagePool, PageTable
+from nextoken.engine.request import Caller
+from nextoken.engine.sequence import Sequence
 from nextoken.errors import CapacityError
 
 MAX_RUNNING = 64

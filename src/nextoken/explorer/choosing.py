@@ -7,13 +7,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from nextoken.engine.builder import token_ids
 from nextoken.errors import PromptError
 from nextoken.explorer.inside import split
 from nextoken.explorer.lab import Answer, Lab
 from nextoken.explorer.questions import Step, Why
-from nextoken.prediction import Prediction, leaders, rank
+from nextoken.probes.prediction import Prediction, leaders, rank
 from nextoken.probes.words import word_of
-from nextoken.request import token_ids
 from nextoken.sampling import Choice, Cut, softmax
 
 LISTED = 10

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from nextoken.engine.builder import Prompt
 from nextoken.errors import OptionError, PromptError
 from nextoken.explorer import by_hand, opening, questions
 from nextoken.explorer.lab import Answer, Lab, switched_off
 from nextoken.explorer.record import record
 from nextoken.model import Model
-from nextoken.request import Prompt
-from nextoken.saving import replacing
+from nextoken.system.atomic import replacing
 
 STATIC = Path(__file__).with_name("static")
 TOKENS = 16  # generated for a saved page, unless another number is asked for

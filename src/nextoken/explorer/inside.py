@@ -9,9 +9,9 @@ from nextoken.errors import OptionError
 from nextoken.explorer import toy_steps
 from nextoken.explorer.lab import Answer, Lab, packed, switched_off
 from nextoken.explorer.questions import ALL_HEADS_TOKENS, Maps, Pass, Token
-from nextoken.prediction import leaders
 from nextoken.probes import Attribution, Trace
 from nextoken.probes.lens import TAPS as STREAM
+from nextoken.probes.prediction import leaders
 from nextoken.probes.tracing import position_in
 from nextoken.sampling import softmax
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from nextoken.arrays import Array
 from nextoken.explorer.questions import Pass
+from nextoken.graph.patches import PatchFunction
 from nextoken.model import Model
-from nextoken.patches import PatchFunction
 from nextoken.probes import Trace, attribution, lens, zero_head
 
 Answer = dict[str, Any]

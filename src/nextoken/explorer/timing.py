@@ -4,10 +4,10 @@ from dataclasses import replace
 from time import perf_counter
 
 from nextoken.arrays import Floats
+from nextoken.engine.stream import Stream
 from nextoken.explorer.lab import Answer, Lab, switched_off
 from nextoken.explorer.questions import Timing
 from nextoken.sampling import Sampler
-from nextoken.streaming import Stream
 
 _COUNTED = "hook_embed"  # it has one row for each position that is computed
 

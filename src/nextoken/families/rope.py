@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nextoken import rotary
+from nextoken.architecture import Rotary
 from nextoken.families.config import Config
-from nextoken.rotary import Rotary
+from nextoken.graph.rope import geometric, llama3, longrope_gain, scaled, yarn, yarn_gain
 
 _TRAINED = "original_max_position_embeddings"
 _SHARED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
@@ -44,34 +44,34 @@ def context(rope: Config) -> int:
 
 
 def _default(rope: Config, base: float, width: int) -> Rotary:
-    return Rotary.geometric(base, width)
+    return geometric(base, width)
 
 
 def _linear(rope: Config, base: float, width: int) -> Rotary:
-    return Rotary.geometric(base, width).slowed(rope.number("factor"))
+    return scaled(geometric(base, width), rope.number("factor"))
 
 
 def _llama3(rope: Config, base: float, width: int) -> Rotary:
     low = rope.number("low_freq_factor")
     high = rope.number("high_freq_factor", above=low)
-    return rotary.llama3(Rotary.geometric(base, width), rope.number("factor"), rope.count(_TRAINED), low, high)
+    return llama3(geometric(base, width), rope.number("factor"), rope.count(_TRAINED), low, high)
 
 
 def _yarn(rope: Config, base: float, width: int) -> Rotary:
     factor = _stretch(rope)
-    gain = rotary.yarn_gain(factor)
+    gain = yarn_gain(factor)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        gain = rotary.yarn_gain(factor, rope.number("mscale")) / rotary.yarn_gain(factor, rope.number("mscale_all_dim"))
+        gain = yarn_gain(factor, rope.number("mscale")) / yarn_gain(factor, rope.number("mscale_all_dim"))
     low, high, whole = rope.number("beta_slow", 1), rope.number("beta_fast", 32), rope.flag("truncate", True)
     gain = rope.number("attention_factor", gain)
-    return rotary.yarn(base, width, factor, rope.count(_TRAINED), low, high, whole, gain)
+    return yarn(base, width, factor, rope.count(_TRAINED), low, high, whole, gain)
 
 
 def _longrope(rope: Config, base: float, width: int) -> Rotary:
     rope.refuse("short_mscale", "long_mscale")
     factors = rope.numbers("long_factor" if _wants_long(rope) else "short_factor", width // 2)
-    gain = rope.number("attention_factor", rotary.longrope_gain(_stretch(rope), rope.count(_TRAINED, least=2)))
-    return Rotary.geometric(base, width).slowed(factors, gain)
+    gain = rope.number("attention_factor", longrope_gain(_stretch(rope), rope.count(_TRAINED, least=2)))
+    return scaled(geometric(base, width), factors, gain)
 
 
 def _wants_long(rope: Config) -> bool:

@@ -8,16 +8,16 @@ if TYPE_CHECKING:
     from nextoken.probes.attribution import attribute as attribute
     from nextoken.probes.comparison import Comparison as Comparison
     from nextoken.probes.comparison import compare_runs as compare_runs
-    from nextoken.probes.helpers import combine as combine
-    from nextoken.probes.helpers import copy_from as copy_from
-    from nextoken.probes.helpers import steer as steer
-    from nextoken.probes.helpers import zero_head as zero_head
     from nextoken.probes.lens import Lens as Lens
     from nextoken.probes.lens import apply_lens as apply_lens
     from nextoken.probes.neighbours import Neighbours as Neighbours
     from nextoken.probes.neighbours import Similarity as Similarity
     from nextoken.probes.neighbours import find_neighbours as find_neighbours
     from nextoken.probes.neighbours import measure_similarity as measure_similarity
+    from nextoken.probes.patching import combine as combine
+    from nextoken.probes.patching import copy_from as copy_from
+    from nextoken.probes.patching import steer as steer
+    from nextoken.probes.patching import zero_head as zero_head
     from nextoken.probes.sweep import Sweep as Sweep
     from nextoken.probes.sweep import run_sweep as run_sweep
     from nextoken.probes.trace import Trace as Trace
@@ -28,7 +28,7 @@ else:
     _NAMES = {
         "attribution": ("Attribution", "attribute"),
         "comparison": ("Comparison", "compare_runs"),
-        "helpers": ("combine", "copy_from", "steer", "zero_head"),
+        "patching": ("combine", "copy_from", "steer", "zero_head"),
         "lens": ("Lens", "apply_lens"),
         "neighbours": ("Neighbours", "Similarity", "find_neighbours", "measure_similarity"),
         "sweep": ("Sweep", "run_sweep"),

@@ -11,19 +11,20 @@ from typing import Literal
 
 import numpy as np
 
-from nextoken import plan as p
 from nextoken.arrays import Array
 from nextoken.checkpoint import Checkpoint
-from nextoken.edits import RAW
 from nextoken.engine import Engine, Request
+from nextoken.engine.builder import whole_number
 from nextoken.errors import NextokenError, OptionError
-from nextoken.prediction import leaders
+from nextoken.graph import ops
+from nextoken.graph.edits import RAW
+from nextoken.graph.plan import Plan
+from nextoken.probes.prediction import leaders
 from nextoken.probes.provenance import require_same_weights
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
 from nextoken.probes.weight_view import WeightView
 from nextoken.probes.words import token_of
-from nextoken.request import whole_number
 
 Kind = Literal["embedding", "position", "head", "mixer", "mlp", "bias", "patch", "rounding"]
 
@@ -60,7 +61,7 @@ class Attribution:
         return f"<Attribution {self.text!r} over {self.other_text!r} by {self.difference:.3f}: {largest}, …>"
 
     def _repr_html_(self) -> str:
-        from nextoken.notebook import attribution_html
+        from nextoken.probes.notebook import attribution_html
 
         return attribution_html(self)
 
@@ -103,17 +104,17 @@ def attribute(
 class _Stream:
     """The operations on the linear way to the head, and the writers at which that way ends."""
 
-    def __init__(self, plan: p.Plan, weights: WeightView, patched: Collection[str]) -> None:
+    def __init__(self, plan: Plan, weights: WeightView, patched: Collection[str]) -> None:
         self._weights, self._patched = weights, patched
         head = plan.named[_HEAD]
-        assert isinstance(head, p.Linear)
+        assert isinstance(head, ops.Linear)
         self.head = head
         self._headed = {  # each mixer's output projection that reads several heads → their number
             op.name: plan.named[op.inputs[0]].shape[0]
             for op in plan.ops
-            if isinstance(op, p.Linear) and op.name.endswith(".out") and len(plan.named[op.inputs[0]].shape) == 2
+            if isinstance(op, ops.Linear) and op.name.endswith(".out") and len(plan.named[op.inputs[0]].shape) == 2
         }
-        self._ops: list[p.Op] = []  # last first
+        self._ops: list[ops.Op] = []  # last first
         reached = set(head.inputs)
         for op in reversed(plan.ops):
             if op.name in reached:
@@ -127,7 +128,7 @@ class _Stream:
                 names.append(self._by_head(op) or op.name)
             elif op.name in self._patched:
                 names += op.name, op.name + RAW
-            if isinstance(op, p.Normalise):
+            if isinstance(op, ops.Normalise):
                 names.append(op.inputs[1])
         return tuple(dict.fromkeys(reversed(names)))
 
@@ -143,11 +144,11 @@ class _Stream:
                 change = values[op.name] - values[op.name + RAW]
                 found.append([_part(f"patch of {op.name}", "patch", op, along @ change)])
             match op:
-                case p.Scale():
+                case ops.Scale():
                     along = along * op.factor
-                case p.Normalise():
+                case ops.Normalise():
                     along = (along - along.mean() * op.norm.centre) / values[op.inputs[1]]
-                case p.Affine():
+                case ops.Affine():
                     if op.bias:
                         label = f"{_place(op.bias)} bias"
                         found.append([_part(label, "bias", op, along @ self._weights.stored(op.bias))])
@@ -156,26 +157,26 @@ class _Stream:
                 directions[name] = directions.get(name, 0) + along
         return [part for parts in reversed(found) for part in parts]
 
-    def _writes(self, op: p.Op) -> bool:
+    def _writes(self, op: ops.Op) -> bool:
         """A mixer with heads is followed further back than other sublayers are, to them."""
         block, _, kind = op.name.rpartition(".")
         if kind == "hook_attn_out":
             return not any(name.startswith(f"{block}.") for name in self._headed)
-        passes = isinstance(op, p.Alias | p.Scale | p.Add | p.Normalise | p.Affine)
+        passes = isinstance(op, ops.Alias | ops.Scale | ops.Add | ops.Normalise | ops.Affine)
         return not passes or kind in (*_EMBEDDINGS, "hook_mlp_out")
 
-    def _by_head(self, op: p.Op) -> str | None:
+    def _by_head(self, op: ops.Op) -> str | None:
         """If `op` projects the output of heads: the value from which each one's share can be had."""
         if op.name not in self._headed:
             return None
         result = f"{op.name.rpartition('.')[0]}.hook_result"
         return result if result in self._patched else op.inputs[0]
 
-    def _written(self, op: p.Op, along: Array, values: Mapping[str, Array]) -> Iterator[Part]:
+    def _written(self, op: ops.Op, along: Array, values: Mapping[str, Array]) -> Iterator[Part]:
         block = f"block {_layer(op)}"
         if op.name in _EMBEDDINGS:
             yield _part(_EMBEDDINGS[op.name], _EMBEDDINGS[op.name], op, along @ values[op.name])
-        elif isinstance(op, p.Linear) and (source := self._by_head(op)):
+        elif isinstance(op, ops.Linear) and (source := self._by_head(op)):
             back = np.einsum("o,oi->i", along, self._weights.stored(op.weight)) if source in op.inputs else along
             value = values[source].reshape(self._headed[op.name], -1)
             shares = (value * back.reshape(-1, value.shape[1])).sum(1)
@@ -189,12 +190,12 @@ class _Stream:
             yield _part(f"{block} mixer", "mixer", op, along @ values[op.name])
 
 
-def _terms(op: p.Op) -> tuple[str, ...]:
+def _terms(op: ops.Op) -> tuple[str, ...]:
     """The inputs that an operation is linear in."""
-    return op.inputs if isinstance(op, p.Add) else op.inputs[:1]
+    return op.inputs if isinstance(op, ops.Add) else op.inputs[:1]
 
 
-def _layer(op: p.Op) -> int | None:
+def _layer(op: ops.Op) -> int | None:
     return int(op.name.split(".")[1]) if op.name.startswith("blocks.") else None
 
 
@@ -203,5 +204,5 @@ def _place(weight: str) -> str:
     return weight.rpartition(".")[0].replace("blocks", "block").replace(".", " ")
 
 
-def _part(label: str, kind: Kind, op: p.Op, value: Array, head: int | None = None) -> Part:
+def _part(label: str, kind: Kind, op: ops.Op, value: Array, head: int | None = None) -> Part:
     return Part(label, kind, _layer(op), head, float(value))

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from nextoken.arrays import Array, Floats
-from nextoken.backends import memory
 from nextoken.engine import Reply, Request
+from nextoken.engine.builder import Prompt, RequestMaker
+from nextoken.engine.stream import replies
 from nextoken.errors import CapacityError, OptionError
 from nextoken.probes.tracing import SMALL
-from nextoken.request import Prompt, RequestMaker
 from nextoken.sampling import Sampler, Sampling
-from nextoken.streaming import replies
+from nextoken.system import memory
 
 MAX_TOKENS = 32
 

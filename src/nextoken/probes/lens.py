@@ -8,12 +8,12 @@ import numpy as np
 from nextoken.arrays import Floats
 from nextoken.backends.cache import PAGE
 from nextoken.checkpoint import Checkpoint
-from nextoken.edits import Edits
 from nextoken.engine import Engine, Request
-from nextoken.engine.pages import PageTable
+from nextoken.engine.kv.pages import PageTable
 from nextoken.errors import OptionError
-from nextoken.prediction import leaders, rank
-from nextoken.probes.helpers import Rows
+from nextoken.graph.edits import Edits
+from nextoken.probes.patching import Rows
+from nextoken.probes.prediction import leaders, rank
 from nextoken.probes.provenance import require_same_weights
 from nextoken.probes.resuming import borrowed, cache_is_full
 from nextoken.probes.trace import Trace
@@ -63,7 +63,7 @@ class Lens:
         return f"<Lens {' → '.join(guesses)}>"
 
     def _repr_html_(self) -> str:
-        from nextoken.notebook import lens_html
+        from nextoken.probes.notebook import lens_html
 
         return lens_html(self)
 

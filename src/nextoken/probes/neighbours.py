@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.prediction import leaders
+from nextoken.probes.prediction import leaders
 from nextoken.probes.weight_view import WeightView
 from nextoken.probes.words import Word, word_of
 from nextoken.text import Tokenizer

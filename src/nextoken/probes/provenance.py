@@ -7,7 +7,7 @@ import numpy as np
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.errors import OptionError
-from nextoken.patches import is_grid
+from nextoken.graph.patches import is_grid
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
 

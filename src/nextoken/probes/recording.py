@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.edits import TAIL
 from nextoken.engine import Engine, Request, Sequence
 from nextoken.engine.sequence import StoppedBy
-from nextoken.patches import is_grid
-from nextoken.plan import LOGITS
-from nextoken.prediction import Decision, Prediction
+from nextoken.graph.edits import TAIL
+from nextoken.graph.patches import is_grid
+from nextoken.graph.plan import LOGITS
+from nextoken.probes.prediction import Decision, Prediction
 from nextoken.sampling import Sampler
 
 

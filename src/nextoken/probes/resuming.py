@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nextoken.engine import Engine
-from nextoken.engine.pages import PagePool, PageTable
+from nextoken.engine.kv.pages import PagePool, PageTable
 from nextoken.errors import CapacityError
 
 

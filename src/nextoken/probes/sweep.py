@@ -15,15 +15,15 @@ from nextoken.arrays import Floats
 from nextoken.backends.base import Segment
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
-from nextoken.engine.pages import PageTable
+from nextoken.engine.builder import fitted
+from nextoken.engine.kv.pages import PageTable
 from nextoken.errors import OptionError, PromptError
-from nextoken.patches import AffinePatch, is_grid
-from nextoken.probes.helpers import combine, copy_from
+from nextoken.graph.patches import AffinePatch, is_grid
+from nextoken.probes.patching import combine, copy_from
 from nextoken.probes.resuming import borrowed, cache_is_full
 from nextoken.probes.trace import Trace
 from nextoken.probes.tracing import take_trace
 from nextoken.probes.words import token_of
-from nextoken.request import fitted
 from nextoken.sampling import log_softmax
 
 _RUNS = 64  # in one step
@@ -52,7 +52,7 @@ class Sweep:
         )
 
     def _repr_html_(self) -> str:
-        from nextoken.notebook import sweep_html
+        from nextoken.probes.notebook import sweep_html
 
         return sweep_html(self)
 

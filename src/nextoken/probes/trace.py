@@ -8,9 +8,9 @@ from difflib import get_close_matches
 from nextoken.arrays import Floats
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Reply
+from nextoken.engine.builder import whole_number
 from nextoken.errors import OptionError
-from nextoken.prediction import Decision, Prediction
-from nextoken.request import whole_number
+from nextoken.probes.prediction import Decision, Prediction
 from nextoken.sampling import Sampling
 from nextoken.text import Tokenizer
 
@@ -107,7 +107,7 @@ class Trace(Mapping[str, Floats]):
         return f"<Trace of {self.model}: {len(self.ids)} tokens, {len(self)} values{left_out}>"
 
     def _repr_html_(self) -> str:
-        from nextoken.notebook import trace_html
+        from nextoken.probes.notebook import trace_html
 
         return trace_html(self)
 

@@ -15,10 +15,10 @@ from safetensors.numpy import save_file
 
 from nextoken.engine import Reply
 from nextoken.errors import NextokenError
-from nextoken.patches import is_grid
-from nextoken.prediction import Decision
+from nextoken.graph.patches import is_grid
+from nextoken.probes.prediction import Decision
 from nextoken.sampling import Sampling
-from nextoken.saving import replacing
+from nextoken.system.atomic import replacing
 
 FORMAT, VERSION = "nextoken.trace", 1
 _PLAIN: dict[str, type | UnionType] = {

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from math import prod
 from numbers import Integral
 
-from nextoken.backends import memory
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.errors import CapacityError, OptionError
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
+from nextoken.system import memory
 
 MEMORY_LIMIT = 10**9  # bytes of values and logits in one trace
 SMALL = 1 << 28  # bytes that are taken without asking the system what it has

@@ -4,12 +4,12 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend
-from nextoken.backends.locks import fork_safe_lock
 from nextoken.checkpoint import Checkpoint
+from nextoken.graph import ops
 from nextoken.probes.trace import UnknownName
+from nextoken.system.locks import fork_safe_lock
 
 KEPT_BYTES = 512 << 20  # of unpacked weights, so that asking again is quick
 _lock = fork_safe_lock()
@@ -90,21 +90,21 @@ def _views(checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]:
             yield name, _View(name, shape)
 
 
-def _views_of(op: p.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]:
+def _views_of(op: ops.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]:
     plan = checkpoint.plan
     match op:
-        case p.Embed(by="id"):
+        case ops.Embed(by="id"):
             yield "W_E", _View(op.table, plan.weights[op.table], factor=checkpoint.architecture.embedding_scale)
-        case p.Embed():
+        case ops.Embed():
             yield "W_pos", _View(op.table, plan.weights[op.table])
-        case p.Affine():
+        case ops.Affine():
             place = op.gain.rpartition(".")[0]
             yield f"{place}.w", _View(op.gain, plan.weights[op.gain], offset=op.offset)
             if op.bias:
                 yield f"{place}.b", _View(op.bias, plan.weights[op.bias])
-        case p.Linear(name="unembed.out"):
+        case ops.Linear(name="unembed.out"):
             yield "W_U", _View(op.weight, plan.weights[op.weight], (1, 0))
-        case p.Linear():
+        case ops.Linear():
             place, _, part = op.weight.rpartition(".")
             if place.endswith((".attn", ".mlp")) and part in _LETTERS:
                 inputs = plan.named[op.inputs[0]].shape

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from nextoken.engine.builder import token_ids
 from nextoken.errors import PromptError
-from nextoken.request import token_ids
 from nextoken.text import Tokenizer
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from nextoken.arrays import Floats
+from nextoken.chat.calls import CallPart, CallReader
 from nextoken.engine import Reply, Request, Sequence
 from nextoken.sampling import Sampler
 from nextoken.server.logprobs import Score, TextForm, chat_form, score
-from nextoken.structured.calls import CallPart, CallReader
 from nextoken.text import Tokenizer
 
 Json = dict[str, Any]

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
+from nextoken.chat.grammar_worker import abandoned
 from nextoken.server.choices import Json
 from nextoken.server.completion import Completion
 from nextoken.server.fields import parse_json
-from nextoken.structured.worker import abandoned
 
 LANE_BYTES = (8 << 10, 64 << 10, 512 << 10)  # the largest body in each lane but the last
 GRAMMAR_THREADS = 16  # they mostly wait for a worker, and a grammar that is already compiled should find one free

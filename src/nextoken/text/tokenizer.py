@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import tokenizers
 
+from nextoken.chat.messages import check_messages, check_text, check_tools, plain
+from nextoken.chat.special_tokens import LiteralText
 from nextoken.errors import OptionError, PromptError
 from nextoken.text.files import library_errors, read_tokenizer
-from nextoken.text.literal import LiteralText
-from nextoken.text.messages import check_messages, check_text, check_tools, plain
 
 MAX_CHARACTERS = 8_000_000  # several times the longest context; encoding takes over 100 bytes a character
 
@@ -128,7 +128,7 @@ class Tokenizer:
 
     def chat_prompt(self, messages: Any, tools: Any = None, **template_arguments: Any) -> list[int]:
         """The ids of a conversation, up to where the assistant's reply starts."""
-        from nextoken.text.template import render  # only chat pays for importing Jinja
+        from nextoken.chat.template import render  # only chat pays for importing Jinja
 
         tools = check_tools(tools)
         template = (self.tool_template if tools else None) or self.chat_template

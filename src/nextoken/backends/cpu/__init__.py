@@ -3,18 +3,18 @@
 plan → `lowering` (kernel calls) → `jobs` (fused into tiles) → `placement` (barriers, memory) → `table` → `threads`.
 """
 
-from nextoken.backends import memory
 from nextoken.backends.base import Backend, Progress
 from nextoken.backends.cache import cache_budget
-from nextoken.backends.cpu import isa as isas
 from nextoken.backends.cpu.backend import CpuBackend
-from nextoken.backends.cpu.formats import choose_formats, is_quantised
-from nextoken.backends.cpu.kvcache import KvCache, cache_layout
-from nextoken.backends.cpu.preparation import prepare_store
-from nextoken.backends.cpu.store import packed_bytes
-from nextoken.backends.cpu.threads import Crew, default_threads
-from nextoken.plan import Plan
-from nextoken.weights import Weights
+from nextoken.backends.cpu.kernels import isa as isas
+from nextoken.backends.cpu.kv_cache import KvCache, cache_layout
+from nextoken.backends.cpu.runtime.thread_pool import ThreadPool, default_threads
+from nextoken.backends.cpu.weights.preparation import prepare_store
+from nextoken.backends.cpu.weights.store import packed_bytes
+from nextoken.graph.plan import Plan
+from nextoken.graph.weights import Weights
+from nextoken.quant.formats import choose_formats, is_quantised
+from nextoken.system import memory
 
 
 def open_cpu(
@@ -33,8 +33,8 @@ def open_cpu(
         sizes = {name: packed_bytes(plan, choose_formats(plan, weights, name)) for name in ("exact", "q8", "q4")}
         memory.require(f"precision {precision}", {f"precision {name}": size for name, size in sizes.items()})
     isa = isas.choose()
-    crew = Crew(threads or default_threads(), isa)
+    thread_pool = ThreadPool(threads or default_threads(), isa)
     integers, budget = precision != "exact", cache_budget(cache_bytes, max(free - size, 0))
     cache = KvCache(plan, integers, cache_layout(plan, integers, context, budget))
-    store = prepare_store(plan, weights, precision, isa, crew.threads, progress)
-    return CpuBackend(plan, precision, store, cache, crew, isa)
+    store = prepare_store(plan, weights, precision, isa, thread_pool.threads, progress)
+    return CpuBackend(plan, precision, store, cache, thread_pool, isa)

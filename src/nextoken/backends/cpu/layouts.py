@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from math import prod
 
 from nextoken.backends.cache import PAGE
-from nextoken.weights import Grid
+from nextoken.graph.weights import Grid
 
 PANEL = 32  # weight rows that are interleaved, so that each lane of two vectors is one output's own running sum
 LINE = 4 * PANEL  # bytes that hold 32 bits of each of a panel's rows
 ROTATION = 64  # inputs that one Hadamard transform mixes
-SEGMENT = 4 * PAGE  # positions whose softmax is taken together. Segments are merged in order, whoever computes them.
+PARTITION = 4 * PAGE  # positions whose softmax is taken together. Segments are merged in order, whoever computes them.
 
 
 def round_up(count: int, unit: int) -> int:
@@ -165,5 +165,5 @@ class HeadCache:
 
 # Each step describes its tokens and its attention work in tables of 64-bit words.
 TOKEN_FIELDS = ("id", "position", "pages", "first_partial", "partials")
-SPAN_FIELDS = ("token", "tokens", "first_segment", "stop_segment", "partial")
+SPAN_FIELDS = ("token", "tokens", "first_partition", "stop_partition", "partial")
 SEQUENCE_FIELDS = ("token", "start", "stop", "certain", "state")  # tokens from position `certain` on are guesses

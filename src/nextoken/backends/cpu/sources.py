@@ -8,10 +8,7 @@ import xxhash
 
 PACKAGE = Path(__file__).parents[2]
 # These use a back end and cannot be imported by one. Leaving them out spares reading them at every start.
-CALLERS = (
-    *("batch", "cli", "engine", "explorer", "probes", "server", "structured"),
-    *("loading", "model", "notebook", "prediction", "request", "speed", "streaming", "summary"),
-)
+CALLERS = ("batch", "chat", "cli", "engine", "explorer", "model", "probes", "server", "speed")
 READERS = ("checkpoint", "families", "text")  # what these read goes into packed weights, but into no kernel
 
 

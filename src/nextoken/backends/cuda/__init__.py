@@ -1,24 +1,25 @@
-"""The plan as Triton kernels on an NVIDIA card, replayed as CUDA graphs. Importing this package loads neither.
+"""The plan as Triton kernels on an NVIDIA device, replayed as CUDA graphs. Importing this package loads neither.
 
-plan → `lowering` (fused by `products`, sized by `tiles`) → `launches` → `program` (memory, graphs) → `card`.
+plan → `lowering` (fused by `products`, sized by `tiles`) → `launches` → `program` (memory, graphs) → `device`.
 """
 
 from importlib.util import find_spec
 
-from nextoken import plan as p
 from nextoken.backends.base import Backend, Progress
 from nextoken.errors import OptionError
-from nextoken.weights import Weights
+from nextoken.graph import ops
+from nextoken.graph.plan import Plan
+from nextoken.graph.weights import Weights
 
-_UNSUPPORTED = {p.Convolve: "convolution layers", p.DeltaRule: "gated delta layers", p.ExpertLinear: "experts"}
+_UNSUPPORTED = {ops.Convolve: "convolution layers", ops.DeltaRule: "gated delta layers", ops.ExpertLinear: "experts"}
 _INSTALL = "needs torch and triton; in the checkout, pip install '.[gpu]'"
 
 
-def unsupported(plan: p.Plan) -> list[str]:
+def unsupported(plan: Plan) -> list[str]:
     return [name for kind, name in _UNSUPPORTED.items() if any(isinstance(op, kind) for op in plan.ops)]
 
 
-def why_not_chosen(plan: p.Plan) -> str:
+def why_not_chosen(plan: Plan) -> str:
     """Why `"auto"` runs this model on the CPU."""
     if kinds := unsupported(plan):
         return f"not used: the cuda back end does not run {' or '.join(kinds)}"
@@ -27,7 +28,7 @@ def why_not_chosen(plan: p.Plan) -> str:
 
 
 def open_cuda(
-    plan: p.Plan,
+    plan: Plan,
     weights: Weights,
     context: int,
     precision: str | None,
@@ -40,15 +41,15 @@ def open_cuda(
     if not _installed():
         raise OptionError(f"The cuda back end {_INSTALL}.", "backend")
 
-    from nextoken.backends.cuda import card
+    from nextoken.backends.cuda import device
     from nextoken.backends.cuda.backend import CudaBackend
     from nextoken.backends.cuda.cache import Cache
     from nextoken.backends.cuda.store import Store
 
-    device = card.Card()
-    with device.working("this model", "Choose precision q8 or q4, lower cache_bytes, or use backend='cpu'."):
-        store = Store(device, plan, weights, precision, threads, progress)
-        return CudaBackend(device, plan, store, Cache(device, plan, store.dtype, context, cache_bytes))
+    gpu = device.Device()
+    with gpu.working("this model", "Choose precision q8 or q4, lower cache_bytes, or use backend='cpu'."):
+        store = Store(gpu, plan, weights, precision, threads, progress)
+        return CudaBackend(gpu, plan, store, Cache(gpu, plan, store.dtype, context, cache_bytes))
 
 
 def _installed() -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.batch import Batch
@@ -14,11 +13,13 @@ from nextoken.backends.cache import Kind
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import BatchTables
 from nextoken.backends.cuda.cache import Cache, Part
-from nextoken.backends.cuda.card import Card
+from nextoken.backends.cuda.device import Device
 from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.cuda.program import Program
 from nextoken.backends.cuda.store import Store
 from nextoken.backends.host import by_segment
+from nextoken.graph import ops
+from nextoken.graph.plan import LOGITS, Plan
 
 PROGRAMS = 32
 PROGRAM_BYTES = 1 << 30  # what programs that are not running may keep
@@ -28,15 +29,15 @@ class CudaBackend(Backend):
     name = "cuda"
     chunk = 2048
 
-    def __init__(self, card: Card, plan: p.Plan, store: Store, cache: Cache) -> None:
-        self.card, self.store, self.cache = card, store, cache
+    def __init__(self, device: Device, plan: Plan, store: Store, cache: Cache) -> None:
+        self.device, self.store, self.cache = device, store, cache
         self.precision, self.weight_bytes = store.precision, store.size
         self.layout = cache.layout
-        self._vocabulary = plan.named[p.LOGITS].width
-        self._step_bytes = sum(store.matrices[op.weight].size for op in plan.ops if isinstance(op, p.Linear))
-        self._programs: dict[tuple[p.Plan, bool, tuple[int, ...]], Program] = {}
+        self._vocabulary = plan.named[LOGITS].width
+        self._step_bytes = sum(store.matrices[op.weight].size for op in plan.ops if isinstance(op, ops.Linear))
+        self._programs: dict[tuple[Plan, bool, tuple[int, ...]], Program] = {}
 
-    def step(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
+    def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         with self._working("this step"):
             # Decode and prefill run apart, so that a token's arithmetic does not depend on its batch mates.
             phases = ([segment for segment in segments if segment.decode == decode] for decode in (True, False))
@@ -45,7 +46,7 @@ class CudaBackend(Backend):
                 outputs.update(zip(map(id, group), self._run(plan, group), strict=True))
             return [outputs[id(segment)] for segment in segments]
 
-    def _run(self, plan: p.Plan, segments: Sequence[Segment]) -> list[Output]:
+    def _run(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, self._vocabulary, self.layout)
         tables = BatchTables(batch, tiles.span(self.precision == "exact"))
         program = self._program(plan, segments[0].decode, tables.capacities)
@@ -53,19 +54,19 @@ class CudaBackend(Backend):
         logits = program.logits(tables)
         if len(logits) > len(batch.picked):  # a patch or tap at the very end kept every row
             logits = logits[batch.picked]
-        return list(map(Output, by_segment(self.card.fetch(logits), segments, picked=True), taps))
+        return list(map(Output, by_segment(self.device.fetch(logits), segments, picked=True), taps))
 
-    def _program(self, plan: p.Plan, replying: bool, capacities: tuple[int, ...]) -> Program:
+    def _program(self, plan: Plan, replying: bool, capacities: tuple[int, ...]) -> Program:
         programs, key = self._programs, (plan, replying, capacities)
         if not (program := programs.pop(key, None)):
             while len(programs) >= PROGRAMS or sum(it.size for it in programs.values()) > PROGRAM_BYTES:
                 del programs[next(iter(programs))]
             lowering = Lowering(plan, self.store, self.cache, replying)
             try:
-                program = Program(self.card, lowering, capacities)
+                program = Program(self.device, lowering, capacities)
             except torch.OutOfMemoryError:
                 programs.clear()
-            program = program or Program(self.card, lowering, capacities)
+            program = program or Program(self.device, lowering, capacities)
         programs[key] = program
         return program
 
@@ -73,21 +74,23 @@ class CudaBackend(Backend):
         with self._working("a page"):
             self.cache.memories[kind][target].copy_(self.cache.memories[kind][source])
 
-    def recall(self, op: p.CacheOp, part: Part, segment: Segment) -> Floats:
+    def kv_read(self, op: ops.CacheOp, part: Part, segment: Segment) -> Floats:
         with self._working("a copy of one layer's cache"):
-            return self.cache.recall(op, part, segment)
+            return self.cache.kv_read(op, part, segment)
 
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         with self._working(f"a copy of {name}"):
             return self.store.floats(name, start, stop)
 
     def _working(self, what: str) -> AbstractContextManager[None]:
-        return self.card.working(what, "Use a shorter prompt or fewer taps, or load the model with lower cache_bytes.")
+        return self.device.working(
+            what, "Use a shorter prompt or fewer taps, or load the model with lower cache_bytes."
+        )
 
     def describe(self) -> dict[str, Any]:
         return {
             **super().describe(),
-            "gpu": f"{self.card.name} (this back end is untested on hardware)",
+            "gpu": f"{self.device.name} (this back end is untested on hardware)",
             "kernels": "triton",
             "cache_format": str(self.store.dtype).removeprefix("torch."),
             "step_bytes": self._step_bytes,

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from nextoken import plan as p
 from nextoken.backends.cuda.batch import Domain
+from nextoken.graph import ops
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Launch:
 class HostWork:
     """An operation that `reference.evaluate` does."""
 
-    op: p.Op
+    op: ops.Op
     inputs: tuple["Buffer | HostWork | None", ...]  # None for what is in the cache
     out: Buffer | None = None  # if a kernel reads the result
 

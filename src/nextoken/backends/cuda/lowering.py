@@ -8,28 +8,29 @@ from typing import Any
 
 import torch
 
-from nextoken import plan as p
 from nextoken.backends.cpu.layouts import ROTATION, round_up
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import Domain
 from nextoken.backends.cuda.cache import Cache
+from nextoken.backends.cuda.fusion import Chain, Product, Share, chain_ending_in, operand_type
 from nextoken.backends.cuda.kernels import attention, rowwise, shared
 from nextoken.backends.cuda.kernels.arguments import Pages, Source, fixed
 from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
-from nextoken.backends.cuda.products import Chain, Product, Share, chain_ending_in, operand_type
 from nextoken.backends.cuda.store import Store
 from nextoken.backends.host import ON_HOST
+from nextoken.graph import ops
+from nextoken.graph.plan import LOGITS, Plan
 
 
 class Lowering:
-    def __init__(self, plan: p.Plan, store: Store, cache: Cache, replying: bool) -> None:
+    def __init__(self, plan: Plan, store: Store, cache: Cache, replying: bool) -> None:
         """With `replying`, every segment is a few tokens, and the logits of all are wanted."""
         self.plan, self._store, self._cache, self._replying = plan, store, cache, replying
         self._exact = store.dtype == torch.float32
         self._stages: list[Launch | HostWork | Product] = []
         self._buffers: dict[tuple[str, torch.dtype], Buffer] = {}
         self._on_host: dict[str, HostWork] = {}
-        self._remembered: set[str] = set()
+        self._written: set[str] = set()
         self._sources: dict[tuple[str, int], Source] = {}
         self._writers: dict[Buffer, Share] = {}
         self._open: dict[Buffer, Product] = {}  # by the rows that they read
@@ -37,42 +38,42 @@ class Lowering:
         self._domains = {op.name: Domain.PICKED if op.name in picked else Domain.TOKENS for op in plan.ops}
 
         for op in plan.ops:  # these need nothing, so they interrupt nothing if they go first
-            if isinstance(op, p.Given):
+            if isinstance(op, ops.Given):
                 self._host(op)
-        multiplied = {op.inputs[0] for op in plan.ops if isinstance(op, p.Linear)}
+        multiplied = {op.inputs[0] for op in plan.ops if isinstance(op, ops.Linear)}
         for op in plan.ops:  # in order, which also keeps the recursion within one layer
             if isinstance(op, ON_HOST):
                 self._host(op)
-            elif isinstance(op, p.Attend):
+            elif isinstance(op, ops.Attend):
                 self._value(op.name, store.dtype if op.name in multiplied else torch.float32)
-            elif op.name == p.LOGITS:
+            elif op.name == LOGITS:
                 self.logits = self._value(op.name)
                 self._open.clear()  # what is only looked at joins no launch that the logits depend on
         self.taps = {name: self._anywhere(name) for name in plan.taps}
         self.stages = [it.launch(store, cache) if isinstance(it, Product) else it for it in self._stages]
 
-    def _producer(self, name: str) -> p.Op:
+    def _producer(self, name: str) -> ops.Op:
         op = self.plan.named[name]
-        renames = isinstance(op, p.Alias) or (isinstance(op, p.Pick) and self._replying)
+        renames = isinstance(op, ops.Alias) or (isinstance(op, ops.Pick) and self._replying)
         return self._producer(op.inputs[0]) if renames else op
 
     def _anywhere(self, name: str) -> Buffer | HostWork:
         op = self._producer(name)
         return self._host(op) if isinstance(op, ON_HOST) else self._value(name)
 
-    def _host(self, op: p.Op) -> HostWork:
+    def _host(self, op: ops.Op) -> HostWork:
         if op.name not in self._on_host:
             inputs: list[Buffer | HostWork | None] = []
             for source in map(self._producer, op.inputs):
-                if isinstance(source, p.Remember):
-                    self._remember(source)
-                inputs.append(None if isinstance(source, p.Remember) else self._anywhere(source.name))
+                if isinstance(source, ops.KvWrite):
+                    self._kv_write(source)
+                inputs.append(None if isinstance(source, ops.KvWrite) else self._anywhere(source.name))
             self._on_host[op.name] = HostWork(op, (*inputs,))
             self._stages.append(self._on_host[op.name])
         return self._on_host[op.name]
 
     def _value(self, name: str, dtype: torch.dtype = torch.float32) -> Buffer:
-        """A value on the card. A reader that would round it anyway names the `dtype` that is enough."""
+        """A value on the device. A reader that would round it anyway names the `dtype` that is enough."""
         op = self._producer(name)
         if isinstance(op, ON_HOST):
             work = self._host(op)
@@ -84,57 +85,57 @@ class Lowering:
             self._buffers[op.name, dtype] = out
         return self._buffers[op.name, dtype]
 
-    def _remember(self, op: p.Remember) -> Pages:
+    def _kv_write(self, op: ops.KvWrite) -> Pages:
         pages, source = self._cache.pages(op, op.part), self._producer(op.inputs[0])
-        if op.name not in self._remembered:
-            self._remembered.add(op.name)
-            if isinstance(source, p.Linear | p.Rotate):
+        if op.name not in self._written:
+            self._written.add(op.name)
+            if isinstance(source, ops.Linear | ops.Rotate):
                 self._compute(source, None, pages)
             else:
                 self._rowwise(rowwise.place, source, self._value(source.name), None, None, pages, PAIRS=0, HEAD=0)
         return pages
 
-    def _compute(self, op: p.Op, out: Buffer | None, pages: Pages | None) -> None:
+    def _compute(self, op: ops.Op, out: Buffer | None, pages: Pages | None) -> None:
         if chain := chain_ending_in(op, self._producer):
             self._project(chain, out, pages)
             return
         match op:
-            case p.Embed():
+            case ops.Embed():
                 table, by = self._store.matrices[op.table], shared.ID if op.by == "id" else shared.POSITION
                 self._rowwise(rowwise.embed, op, table.matrix, table.balance, out, BY=by.value)
-            case p.Spread() | p.Normalise() | p.Affine():
+            case ops.NormScale() | ops.Normalise() | ops.Affine():
                 self._norm(op, out)
-            case p.Rotate():
+            case ops.Rotate():
                 arguments = self._value(op.inputs[0]), self._cache.angles[op.rotary], out, pages
                 self._rowwise(rowwise.place, op, *arguments, PAIRS=len(op.rotary.frequencies), HEAD=op.shape[-1])
-            case p.Attend():
+            case ops.Attend():
                 self._attend(op, out)
-            case p.Add() | p.Multiply() | p.Scale() | p.Activate() | p.Pick():
+            case ops.Add() | ops.Multiply() | ops.Scale() | ops.Activate() | ops.Pick():
                 x, other, *_ = *map(self._value, op.inputs), None
-                detail = float(op.factor) if isinstance(op, p.Scale) else getattr(op, "function", None)
+                detail = float(op.factor) if isinstance(op, ops.Scale) else getattr(op, "function", None)
                 self._rowwise(rowwise.pointwise, op, x, other, out, KIND=type(op).__name__, DETAIL=detail)
             case _:
                 raise NotImplementedError(type(op).__name__)
 
-    def _rowwise(self, kernel: Any, op: p.Op, *arguments: Any, **constants: Any) -> None:
+    def _rowwise(self, kernel: Any, op: ops.Op, *arguments: Any, **constants: Any) -> None:
         constants |= {"WIDTH": op.width, "ROWS": 16, "COLUMNS": ROTATION}
         across = (-(-op.width // ROTATION),)
         self._stages.append(Launch(kernel, self._domains[op.name], 16, across, arguments, constants))
 
-    def _norm_ending_in(self, op: p.Op) -> list[p.Op]:
-        """Those of Spread, Normalise and Affine that lead up to `op` with no patch between them."""
+    def _norm_ending_in(self, op: ops.Op) -> list[ops.Op]:
+        """Those of NormScale, Normalise and Affine that lead up to `op` with no patch between them."""
         source = self._producer(op.inputs[-1])
-        if isinstance(op, p.Affine) and isinstance(source, p.Normalise):
+        if isinstance(op, ops.Affine) and isinstance(source, ops.Normalise):
             return [*self._norm_ending_in(source), op]
-        return [source, op] if isinstance(op, p.Normalise) and isinstance(source, p.Spread) else [op]
+        return [source, op] if isinstance(op, ops.Normalise) and isinstance(source, ops.NormScale) else [op]
 
-    def _norm(self, op: p.Op, out: Buffer | None) -> None:
+    def _norm(self, op: ops.Op, out: Buffer | None) -> None:
         first = self._norm_ending_in(op)[0]
         x, divisors, *_ = *map(self._value, first.inputs), None
-        gain, bias = map(self._store.vector, (op.gain, op.bias) if isinstance(op, p.Affine) else (None, None))
+        gain, bias = map(self._store.vector, (op.gain, op.bias) if isinstance(op, ops.Affine) else (None, None))
         width = self.plan.named[first.inputs[0]].shape[-1]
         constants = {"FIRST": type(first).__name__, "LAST": type(op).__name__, "RUNS": x.width // width, "WIDTH": width}
-        norm = first.norm if isinstance(first, p.Spread | p.Normalise) else None
+        norm = first.norm if isinstance(first, ops.NormScale | ops.Normalise) else None
         constants |= {"CENTRE": norm and norm.centre, "OUTSIDE": norm and norm.epsilon_outside}
         constants |= {"EPSILON": norm and float(norm.epsilon)}
         arguments = x, divisors, gain, bias, out
@@ -173,12 +174,12 @@ class Lowering:
         self._sources[key] = source
         return source
 
-    def _shared_norm(self, op: p.Op) -> Source | None:
+    def _shared_norm(self, op: ops.Op) -> Source | None:
         """An RMS norm between two products needs no launch: see `kernels/product.py`."""
-        if not isinstance(op, p.Affine) or op.bias or len(op.shape) > 1:
+        if not isinstance(op, ops.Affine) or op.bias or len(op.shape) > 1:
             return None
         spread = self._norm_ending_in(op)[0]
-        if not isinstance(spread, p.Spread) or spread.norm.centre or spread.norm.epsilon_outside:
+        if not isinstance(spread, ops.NormScale) or spread.norm.centre or spread.norm.epsilon_outside:
             return None
         stream = self._value(spread.inputs[0])
         if not (writer := self._writers.pop(stream, None)):
@@ -188,10 +189,10 @@ class Lowering:
         writer.gain, writer.prepared = self._store.vector(op.gain), Source(rows, squares, **facts)
         return writer.prepared
 
-    def _attend(self, op: p.Attend, out: Buffer | None) -> None:
+    def _attend(self, op: ops.Attend, out: Buffer | None) -> None:
         spec, group = op.attention, op.attention.heads // op.attention.kv_heads
         q = self._value(op.inputs[0], self._store.dtype)
-        keys, values = (self._remember(it) for it in map(self._producer, op.inputs[1:]) if isinstance(it, p.Remember))
+        keys, values = (self._kv_write(it) for it in map(self._producer, op.inputs[1:]) if isinstance(it, ops.KvWrite))
         tile = tiles.attention_tile(group, spec.head_width, self._replying, self._exact)
         shares = tiles.SHARES if self._replying else 1
         constants = {"HEADS": spec.heads, "GROUP": group, "WINDOW": spec.window or None, "SHARES": shares}

@@ -7,30 +7,30 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from nextoken import plan as p
 from nextoken.arrays import Floats
 from nextoken.backends.base import Backend
 from nextoken.backends.cuda.batch import BatchTables, Domain, table_starts
-from nextoken.backends.cuda.card import Card
+from nextoken.backends.cuda.device import Device
 from nextoken.backends.cuda.kernels.arguments import Step
 from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
 from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.host import Host, by_segment
+from nextoken.graph import ops
 
 GRAPHS = 64
 
 
 class Program:
-    def __init__(self, card: Card, lowering: Lowering, capacities: Sequence[int]) -> None:
-        self._card, self._lowering = card, lowering
+    def __init__(self, device: Device, lowering: Lowering, capacities: Sequence[int]) -> None:
+        self._device, self._lowering = device, lowering
         starts = table_starts(capacities)
-        self._words = card.empty((starts[-1],), torch.int32)
+        self._words = device.empty((starts[-1],), torch.int32)
         step = Step(*(self._words[start:stop] for start, stop in pairwise(starts)))
         self._memory = self._allocate(capacities)
         self.size = sum(tensor.nbytes for tensor in {id(it): it for it in self._memory.values()}.values())
 
         stages = lowering.stages
-        self._given = [it for it in stages if isinstance(it, HostWork) and isinstance(it.op, p.Given)]
+        self._given = [it for it in stages if isinstance(it, HostWork) and isinstance(it.op, ops.Given)]
         self._rest = [
             it.bound(step, self._memory) if isinstance(it, Launch) else it for it in stages[len(self._given) :]
         ]
@@ -39,7 +39,7 @@ class Program:
 
     def run(self, backend: Backend, batch: BatchTables) -> list[dict[str, Floats]]:
         """Queue a step, and return each segment's taps."""
-        self._card.send(batch.words, self._words[: len(batch.words)])
+        self._device.send(batch.words, self._words[: len(batch.words)])
         host = Host(self._lowering.plan, backend, batch.segments)
         counts = batch.counts[: Domain.PAGES]  # no grid depends on the pages
         for work in self._given:
@@ -67,7 +67,7 @@ class Program:
                 kernel(counts)
 
         if counts in self._graphs:
-            graph = self._graphs[counts] = self._graphs.pop(counts) or self._card.capture(launch)
+            graph = self._graphs[counts] = self._graphs.pop(counts) or self._device.capture(launch)
             graph()
             return
         launch()
@@ -89,7 +89,7 @@ class Program:
             for buffer, kind in touched.items():
                 if buffer not in memory:
                     shape = capacities[buffer.domain], buffer.width
-                    memory[buffer] = free[kind].pop() if free[kind] else self._card.empty(shape, buffer.dtype)
+                    memory[buffer] = free[kind].pop() if free[kind] else self._device.empty(shape, buffer.dtype)
             for buffer, kind in touched.items():
                 if last[buffer] == index:
                     free[kind].append(memory[buffer])
@@ -98,7 +98,7 @@ class Program:
     def _read(self, name: str, where: Buffer | HostWork | None, batch: BatchTables, host: Host) -> list[Floats]:
         """Each segment's rows of a value. What is in the cache has none."""
         if isinstance(where, HostWork):
-            return [np.array(rows) if isinstance(where.op, p.Given) else rows for rows in host.values[where.op.name]]
+            return [np.array(rows) if isinstance(where.op, ops.Given) else rows for rows in host.values[where.op.name]]
         if where is None:
             return [np.empty(0, np.float32)] * len(batch.segments)
         rows = self._memory[where][: batch.counts[where.domain]].to("cpu", copy=True).numpy()
@@ -110,4 +110,4 @@ class Program:
         results = host.run(work.op, lambda name: self._read(name, places[name], batch, host), keep=True)
         if work.out:
             rows = np.concatenate(results).reshape(-1, work.op.width)
-            self._card.send(rows, self._memory[work.out][: len(rows)])
+            self._device.send(rows, self._memory[work.out][: len(rows)])

@@ -1,22 +1,24 @@
-"""A model's weights on the card. Quantised ones are the CPU's own codes, taken out of its packed store."""
+"""A model's weights on the device. Quantised ones are the CPU's own codes, taken out of its packed store."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from nextoken import plan as p
 from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Progress
-from nextoken.backends.cpu import isa, store
-from nextoken.backends.cpu.formats import choose_formats, is_quantised
+from nextoken.backends.cpu.kernels import isa
 from nextoken.backends.cpu.layouts import PANEL, Quantised, round_up
-from nextoken.backends.cpu.preparation import prepare_store
-from nextoken.backends.cpu.threads import default_threads
-from nextoken.backends.cuda.card import Card
+from nextoken.backends.cpu.runtime.thread_pool import default_threads
+from nextoken.backends.cpu.weights import store
+from nextoken.backends.cpu.weights.preparation import prepare_store
+from nextoken.backends.cuda.device import Device
 from nextoken.backends.cuda.kernels.arguments import Matrix, fixed
 from nextoken.backends.cuda.unpacking import unpack_codes
-from nextoken.weights import Tensor, Weights
+from nextoken.graph import ops
+from nextoken.graph.plan import Plan
+from nextoken.graph.weights import Tensor, Weights
+from nextoken.quant.formats import choose_formats, is_quantised
 
 CHUNK = 1 << 22  # weights that are read and sent at a time
 
@@ -38,14 +40,14 @@ class Stored:
 class Store:
     def __init__(
         self,
-        card: Card,
-        plan: p.Plan,
+        device: Device,
+        plan: Plan,
         weights: Weights,
         precision: str | None,
         threads: int | None,
         progress: Progress | None,
     ) -> None:
-        self._card, self._shapes = card, plan.weights
+        self._device, self._shapes = device, plan.weights
         self.precision = precision or ("q8" if is_quantised(weights) else "exact")
         self.dtype = torch.float32 if self.precision == "exact" else torch.bfloat16  # of a product's operands
         lossy = self.precision in ("q8", "q4") or (self.precision == "bf16" and is_quantised(weights))
@@ -55,7 +57,7 @@ class Store:
         if lossy:
             packed = prepare_store(plan, weights, level, isa.choose(), threads or default_threads(), progress).matrices
 
-        products = {op.weight for op in plan.ops if isinstance(op, p.Linear)}
+        products = {op.weight for op in plan.ops if isinstance(op, ops.Linear)}
         self._balances: dict[bytes, torch.Tensor] = {}
         self.matrices: dict[str, Stored] = {}
         for done, (name, form) in enumerate(formats.items(), 1):
@@ -67,10 +69,10 @@ class Store:
             if progress:
                 progress("Sending weights to the GPU", done, len(formats))
 
-        offsets = {op.gain: op.offset for op in plan.ops if isinstance(op, p.Affine)}
+        offsets = {op.gain: op.offset for op in plan.ops if isinstance(op, ops.Affine)}
         self._originals = {name: weights.tensors[name].floats().copy() for name in plan.weights if name not in formats}
         self.vectors = {  # a gain has its offset added
-            name: card.send(values + np.float32(offsets.get(name, 0))) for name, values in self._originals.items()
+            name: device.send(values + np.float32(offsets.get(name, 0))) for name, values in self._originals.items()
         }
         self.size = sum(it.size for it in self.matrices.values()) + sum(it.nbytes for it in self.vectors.values())
 
@@ -95,7 +97,7 @@ class Store:
 
     def _floats(self, tensor: Tensor, dtype: str) -> Stored:
         rows, width = tensor.shape
-        numbers = self._card.empty(tensor.shape, getattr(torch, dtype))
+        numbers = self._device.empty(tensor.shape, getattr(torch, dtype))
         for start in range(0, rows, step := CHUNK // width + 1):
             stop = min(start + step, rows)
             if tensor.stored == "bfloat16":  # torch does not know NumPy's kind
@@ -109,9 +111,9 @@ class Store:
         """Codes of 5 and 6 bits get a byte each."""
         grid, width = form.grid, round_up(packed.width, form.block)
         nibbles = grid.bits == 4
-        numbers = self._card.empty((packed.rows, width // 2 if nibbles else width), torch.uint8)
+        numbers = self._device.empty((packed.rows, width // 2 if nibbles else width), torch.uint8)
         dtype = torch.float32 if grid.span else torch.float16
-        terms = [self._card.empty((packed.rows, width // grid.group), dtype) for _ in range(form.terms)]
+        terms = [self._device.empty((packed.rows, width // grid.group), dtype) for _ in range(form.terms)]
         for start in range(0, packed.rows, step := round_up(CHUNK // width + 1, PANEL)):
             count = min(step, packed.rows - start)
             codes, values = unpack_codes(form, packed.panels[start // PANEL : (start + step) // PANEL])
@@ -123,7 +125,7 @@ class Store:
         if not form.rotated:
             return Stored(matrix)
         if (key := packed.balance.tobytes()) not in self._balances:
-            self._balances[key] = self._card.send(packed.balance.copy())
+            self._balances[key] = self._device.send(packed.balance.copy())
         return Stored(matrix, self._balances[key])
 
 

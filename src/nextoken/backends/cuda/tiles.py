@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nextoken.backends.cache import PAGE
 
 SHARES = 16  # programs among which a reply token's attention is divided
-PROGRAMS = 256  # a reply's product is cut into about so many at least: two for each multiprocessor of a large card
+PROGRAMS = 256  # a reply's product is cut into about so many at least: two for each multiprocessor of a large device
 
 
 class ProductTile(NamedTuple):

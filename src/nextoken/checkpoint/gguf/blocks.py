@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 
 from nextoken.arrays import Array
 from nextoken.checkpoint.stored import FLOATS, Encoding
-from nextoken.weights import Codes, Grid
+from nextoken.graph.weights import Codes, Grid
 
 _EVERY_BYTE = 0x0101010101010101
 

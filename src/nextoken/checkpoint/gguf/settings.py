@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from nextoken import families
-from nextoken.architecture import Architecture, Attention
+from nextoken.architecture import Architecture, Attention, Rotary
 from nextoken.arrays import Floats
 from nextoken.checkpoint.stored import Entry
 from nextoken.families.config import Config
 from nextoken.families.family import Stored, TensorTable
-from nextoken.rotary import Rotary
+from nextoken.graph.rope import scaled
 
 _TENSORS: TensorTable = {
     "embed": "token_embd",
@@ -147,7 +147,7 @@ def with_rope_factors(model: Architecture, factors: Floats, metadata: Config) ->
     def slowed(rotary: Rotary) -> Rotary:
         if factors.shape != (len(rotary.frequencies),) or not np.all(np.isfinite(factors) & (factors > 0)):
             raise metadata.error(f"rope_freqs.weight must hold {len(rotary.frequencies)} numbers above 0")
-        return rotary.slowed(factors, rotary.gain)
+        return scaled(rotary, factors, rotary.gain)
 
     return _with_rotaries(model, slowed)
 

@@ -3,14 +3,14 @@
 That may be none, so speculative decoding backs off by itself.
 """
 
-from nextoken.backends.base import MOST_GUESSES, QuantizedCopy
-from nextoken.engine.pages import PagePool
+from nextoken.backends.base import MAX_DRAFT_TOKENS, QuantizedCopy
+from nextoken.engine.kv.pages import PagePool
 from nextoken.engine.sequence import Sequence
 from nextoken.engine.speculative.drafter import Drafter
 from nextoken.engine.speculative.estimates import MAX_TOKENS, Draft, Estimates
 from nextoken.engine.speculative.ngram import NgramDrafter
 from nextoken.engine.speculative.quantized import QuantizedDrafter
-from nextoken.plan import Plan
+from nextoken.graph.plan import Plan
 
 
 class Speculation:
@@ -25,7 +25,7 @@ class Speculation:
     def propose(self, batch: list[tuple[Sequence, int]], pool: PagePool) -> dict[Sequence, list[int]]:
         """Draft tokens for the sequences of a step, whose pages it grows to hold them."""
         self._pending = []
-        room = min(MAX_TOKENS // len(batch) - 1, MOST_GUESSES)
+        room = min(MAX_TOKENS // len(batch) - 1, MAX_DRAFT_TOKENS)
         if room < 1 or any(count > 1 for _, count in batch):
             return {}
         drafts = {}

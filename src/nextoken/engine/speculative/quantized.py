@@ -17,7 +17,7 @@ from nextoken.engine.speculative.drafter import Drafter
 from nextoken.engine.speculative.estimates import Draft, DraftToken, Estimates
 from nextoken.engine.speculative.ngram import NgramDrafter
 from nextoken.errors import NextokenError
-from nextoken.plan import Plan
+from nextoken.graph.plan import Plan
 from nextoken.sampling import Sampler
 
 FETCH_AFTER, MAKE_AFTER = 4, 100  # steps

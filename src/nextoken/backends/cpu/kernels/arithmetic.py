@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import add
 
-from nextoken.backends.cpu.vector import (
+from nextoken.backends.cpu.kernels.vector import (
     F16, F32, I8, I16, I32, LANES, VF, VI, VOID,
     Operand, Type, Value, const, intrinsic, isa, select, vector,
 )  # fmt: skip

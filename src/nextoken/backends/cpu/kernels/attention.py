@@ -1,7 +1,7 @@
 """Attention over the paged cache.
 
-Positions are taken a `SEGMENT` at a time, aligned to the start of the sequence. Each segment has its own softmax,
-and the results are merged in order. So it makes no difference whether one thread takes all of a token's segments,
+Positions are taken a `PARTITION` at a time, aligned to the start of the sequence. Each partition has its own softmax,
+and the results are merged in order. So it makes no difference whether one thread takes all of a token's partitions,
 as in a prompt, or each thread takes some, as in decoding.
 
 A token's result depends only on the positions that it sees, even if others hold NaN, which a weight of 0 would pass on.
@@ -19,8 +19,8 @@ from nextoken.backends.cpu.kernels.arithmetic import (
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
 from nextoken.backends.cpu.kernels.norms import runs
-from nextoken.backends.cpu.layouts import SEGMENT, HeadCache
-from nextoken.backends.cpu.vector import (
+from nextoken.backends.cpu.layouts import PARTITION, HeadCache
+from nextoken.backends.cpu.kernels.vector import (
     F32, I16, I32, I64, LANES, PTR, VF, VI,
     Operand, Value, Var, const, function, integer, isa, loop, scratch, select, when,
 )  # fmt: skip
@@ -28,7 +28,7 @@ from nextoken.backends.cpu.vector import (
 NOTHING = -1e30  # the peak of a softmax that has seen no position
 MASKED = float("-inf")
 FULL = 32000.0  # of an int16, less room for rounding
-SPAN_ROWS = 48  # query rows that one task takes through each segment while it is in the processor's cache
+SPAN_ROWS = 48  # query rows that one task takes through each partition while it is in the processor's cache
 
 
 def span_tokens(group: int) -> int:
@@ -37,7 +37,7 @@ def span_tokens(group: int) -> int:
 
 def workspace_bytes(head: HeadCache, group: int) -> int:
     """What `attend` needs for each thread: its queries, then a register tile's scores, weights and sums."""
-    return span_tokens(group) * group * (4 * head.padded + 64) + 8 * (8 * SEGMENT + 4 * head.padded)
+    return span_tokens(group) * group * (4 * head.padded + 64) + 8 * (8 * PARTITION + 4 * head.padded)
 
 
 class Pages:
@@ -68,7 +68,7 @@ def _length(values: Sequence[Value]) -> Value:
 
 
 @kernel
-def remember(tile: Tile, head: HeadCache, part: str) -> None:
+def kv_write(tile: Tile, head: HeadCache, part: str) -> None:
     x, tokens, pages = tile.buffer(), tile.pointer(), Pages(tile, head)
     keys, encoded, item = part == "keys", scratch(4 * head.padded), 4 // head.per_unit
     with runs(tile, head.width) as (row, index):
@@ -128,7 +128,7 @@ def _product(head: HeadCache, left_stride: int, width: int, out_stride: int, acc
 
 
 def _merge(partial: Value, head: HeadCache, peak: Value, mass: Value, values: Callable[[int], Value]) -> None:
-    """Fold one more segment into a softmax so far. Into or from an empty one, it changes no bit."""
+    """Fold one more partition into a softmax so far. Into or from an empty one, it changes no bit."""
     before = partial.load(F32).splat()
     top = maximum(before, peak)
     old, new = (exp2(side - top, negative=True) for side in (before, peak))
@@ -156,7 +156,7 @@ def _empty(partial: Value, head: HeadCache) -> None:
 def _softmax(
     head: HeadCache, scores: Value, weights: Value, scales: Value, bounds: Sequence[Value], factor: Value
 ) -> tuple[Value, Value, Value]:
-    """One row's weights over one segment. Returns its peak, its total, and what one unit of weight stands for.
+    """One row's weights over one partition. Returns its peak, its total, and what one unit of weight stands for.
 
     The row sees [`low`, `high`); its tile covers [`start`, `stop`). `scales` holds the keys', then the values'.
     """
@@ -183,7 +183,7 @@ def _softmax(
         weight = exp2(score - peak, 4 if head.integers else 6, negative=True)
         mass.set(mass.get() + weight)
         if head.integers:
-            weight = select(score.equals(MASKED), floats(0), weight * scales.at((at + SEGMENT) * 4).load())
+            weight = select(score.equals(MASKED), floats(0), weight * scales.at((at + PARTITION) * 4).load())
             scaled_mass.set(scaled_mass.get() + weight)
         (scores if head.integers else weights).at(at * 4).store(weight)
     if not head.integers:
@@ -197,17 +197,17 @@ def _softmax(
 
 @kernel
 def attend(tile: Tile, head: HeadCache, group: int) -> None:
-    """The tile's row is a span of tokens and segments; its column is a key/value head, shared by `group` queries."""
+    """The tile's row is a span of tokens and partitions; its column is a key/value head, shared by `group` queries."""
     partials, q, workspace = tile.buffer(), tile.buffer(), tile.buffer().start
     tokens, work, pages = tile.pointer(), span(tile.pointer(), tile.row), Pages(tile, head)
     kv_heads, window, scale = tile.integer(), tile.integer(), tile.number()
 
     most, query_bytes, item = isa().attention_tile[0], 4 * head.padded + 64, 4 // head.per_unit
     queries, scores = workspace, workspace.at(span_tokens(group) * group * query_bytes)
-    weights, sums = scores.at(8 * 4 * SEGMENT), scores.at(8 * 8 * SEGMENT)
-    scales, results = scratch(8 * SEGMENT), scratch(16 * most)
-    with_keys = _product(head, query_bytes, PAGE, 4 * SEGMENT, accumulate=False)
-    with_values = _product(head, 4 * SEGMENT, head.padded, 4 * head.padded, accumulate=True)
+    weights, sums = scores.at(8 * 4 * PARTITION), scores.at(8 * 8 * PARTITION)
+    scales, results = scratch(8 * PARTITION), scratch(16 * most)
+    with_keys = _product(head, query_bytes, PAGE, 4 * PARTITION, accumulate=False)
+    with_values = _product(head, 4 * PARTITION, head.padded, 4 * head.padded, accumulate=True)
 
     owner, kv_head, rows = token(tokens, work["token"]), tile.column, work["tokens"] * group
     origin, first_partial, per_token = owner["position"], work["partial"], owner["partials"]
@@ -224,15 +224,15 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
         _empty(partial(row), head)
 
     with (
-        loop(work["first_segment"] * SEGMENT, work["stop_segment"] * SEGMENT, SEGMENT) as base,
+        loop(work["first_partition"] * PARTITION, work["stop_partition"] * PARTITION, PARTITION) as base,
         loop(0, rows, most) as top,
     ):
         count = minimum(rows - top, most)
 
         def seen(row: Value) -> tuple[Value, Value]:
-            """The positions that a row sees, counted from the start of the segment."""
+            """The positions that a row sees, counted from the start of the partition."""
             after = origin + row // group + 1 - base
-            return maximum(after - window, 0), minimum(after, SEGMENT)
+            return maximum(after - window, 0), minimum(after, PARTITION)
 
         def block(at: Operand, part: int, which: Value = kv_head) -> Value:
             return pages.block(owner, (base + at) // PAGE, which, part)
@@ -251,18 +251,20 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                 with loop(start, stop, LANES) as at:
                     stored = block(at, 0).at(at % PAGE * 4)
                     scales.at(at * 4).store(stored.load())
-                    scales.at((at + SEGMENT) * 4).store(stored.at(head.block_bytes).load())
+                    scales.at((at + PARTITION) * 4).store(stored.at(head.block_bytes).load())
 
             with loop(0, count) as r:
                 factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
-                line = r * (4 * SEGMENT)
+                line = r * (4 * PARTITION)
                 found = _softmax(head, scores.at(line), weights.at(line), scales, (start, stop, *seen(top + r)), factor)
                 for i, number in enumerate(found):
                     results.at(r * 16 + 4 * i).store(number.lane())
                 _clear(sums.at(r * (4 * head.padded)), 4 * head.padded)
 
-            wraps = (kv_head + 1 >= kv_heads) & (base + SEGMENT <= origin)  # on to the first head of the next segment
-            next_task = block(select(wraps, integer(SEGMENT), start), 0, (kv_head + 1) % kv_heads)
+            wraps = (kv_head + 1 >= kv_heads) & (
+                base + PARTITION <= origin
+            )  # on to the first head of the next partition
+            next_task = block(select(wraps, integer(PARTITION), start), 0, (kv_head + 1) % kv_heads)
             with loop(start, stop, PAGE) as at:
                 more = at + PAGE < stop
                 coming = select(more, block(select(more, at + PAGE, at), 1), next_task)
@@ -277,7 +279,7 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                         _clear(own, 4 * head.padded)
                         with loop(*seen(top + r)) as at:
                             value = block(at, 1).at(at % PAGE * (4 * head.padded))
-                            with_values(integer(1), weights.at((r * SEGMENT + at) * 4), value, 1, own, value)
+                            with_values(integer(1), weights.at((r * PARTITION + at) * 4), value, 1, own, value)
 
                 def weighted(offset: int) -> Value:
                     place = own.at(offset)

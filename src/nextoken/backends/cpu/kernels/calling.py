@@ -8,8 +8,8 @@ from inspect import unwrap
 from typing import Concatenate, ParamSpec, cast
 
 from nextoken.backends.cpu.layouts import SPAN_FIELDS, TOKEN_FIELDS
-from nextoken.backends.cpu.native import Kernel
-from nextoken.backends.cpu.vector import F32, I64, LANES, PTR, Operand, Value, integer, loop
+from nextoken.backends.cpu.kernels.jit import Kernel
+from nextoken.backends.cpu.kernels.vector import F32, I64, LANES, PTR, Operand, Value, integer, loop
 
 Settings = ParamSpec("Settings")
 

@@ -23,7 +23,7 @@ from nextoken.backends.cpu.kernels.arithmetic import (
 from nextoken.backends.cpu.kernels.calling import Rows, Tile, inline, kernel
 from nextoken.backends.cpu.kernels.matmul import input_stride, matmul, quantise
 from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Dense, Format, round_up
-from nextoken.backends.cpu.vector import (
+from nextoken.backends.cpu.kernels.vector import (
     F32,
     I32,
     I64,
@@ -95,7 +95,7 @@ def route(tile: Tile, count: int, chosen: int, rescaled: bool) -> None:
 
 
 @kernel
-def largest(tile: Tile, count: int, wanted: int, part: str) -> None:
+def top_k(tile: Tile, count: int, wanted: int, part: str) -> None:
     out, x = tile.buffer(), tile.buffer()
     with loop(0, tile.rows) as row, _ranked(x[row], count, wanted) as (rank, place):
         out[row].at(rank * 4).store(place.to("sitofp", F32) if part == "places" else x[row].at(place * 4).load(F32))

@@ -8,7 +8,7 @@ from nextoken.backends.cpu.kernels.arithmetic import (
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.panels import codes, dense_weights, terms
 from nextoken.backends.cpu.layouts import LINE, PANEL, ROTATION, Bytes, Dense, Format, Quantised, round_up, row_stride
-from nextoken.backends.cpu.vector import (
+from nextoken.backends.cpu.kernels.vector import (
     F32, I8, I32, I64, LANES, PTR, VI, Value, Var, const, function, isa, loop, select, when,
 )  # fmt: skip
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from nextoken.backends.cpu.kernels.arithmetic import floats, fma, load_some, pieces, sqrt, store_some, total
 from nextoken.backends.cpu.kernels.calling import Tile, kernel, token
-from nextoken.backends.cpu.vector import F32, LANES, Operand, Value, Var, loop
+from nextoken.backends.cpu.kernels.vector import F32, LANES, Operand, Value, Var, loop
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def _centred(x: Value, width: int, centre: bool) -> Callable[[Operand, int], Val
 
 
 @kernel
-def spread(tile: Tile, width: int, centre: bool, epsilon_outside: bool) -> None:
+def norm_scale(tile: Tile, width: int, centre: bool, epsilon_outside: bool) -> None:
     out, x, epsilon = tile.buffer(), tile.buffer(), tile.number()
     with runs(tile, width) as (row, index):
         read = _centred(x[row].at(index * (4 * width)), width, centre)

@@ -6,7 +6,20 @@ from operator import or_
 from nextoken.backends.cpu.kernels.arithmetic import fma, hadamard, widen_half
 from nextoken.backends.cpu.kernels.calling import Tile, kernel, token
 from nextoken.backends.cpu.layouts import LINE, PANEL, ROTATION, Dense, Format, Quantised
-from nextoken.backends.cpu.vector import F32, I8, I16, LANES, VF, VI, Operand, Value, integer, loop, select, vector
+from nextoken.backends.cpu.kernels.vector import (
+    F32,
+    I8,
+    I16,
+    LANES,
+    VF,
+    VI,
+    Operand,
+    Value,
+    integer,
+    loop,
+    select,
+    vector,
+)
 
 
 def dense_weights(form: Dense, column: Value, half: Operand) -> Value:

@@ -7,7 +7,7 @@ from functools import reduce
 from nextoken.architecture import Activation
 from nextoken.backends.cpu.kernels.arithmetic import LOG2_E, exp2, floats, fma, maximum
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
-from nextoken.backends.cpu.vector import I64, VF, VI, Value, select
+from nextoken.backends.cpu.kernels.vector import I64, VF, VI, Value, select
 
 
 def _gated(x: Value, exponent: Value) -> Value:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from nextoken import plan as p
-from nextoken.backends.base import MOST_GUESSES
+from nextoken.graph import ops
+from nextoken.backends.base import MAX_DRAFT_TOKENS
 from nextoken.backends.cpu.kernels.arithmetic import (
     LOG2_E,
     exp2,
@@ -22,7 +22,7 @@ from nextoken.backends.cpu.kernels.arithmetic import (
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Rows, Tile, kernel
 from nextoken.backends.cpu.layouts import SEQUENCE_FIELDS, round_up
-from nextoken.backends.cpu.vector import F32, I64, LANES, Value, Var, isa, loop, scratch, select, vector, when
+from nextoken.backends.cpu.kernels.vector import F32, I64, LANES, Value, Var, isa, loop, scratch, select, vector, when
 
 CHANNELS = 512  # in one tile of a convolution
 
@@ -36,7 +36,7 @@ class Ring:
 
     @property
     def rows(self) -> int:
-        return MOST_GUESSES + self.length
+        return MAX_DRAFT_TOKENS + self.length
 
     @property
     def row_bytes(self) -> int:
@@ -69,19 +69,19 @@ class DeltaHead:
 
     @property
     def size(self) -> int:
-        return 64 + self.matrix_bytes + MOST_GUESSES * self.entry_bytes
+        return 64 + self.matrix_bytes + MAX_DRAFT_TOKENS * self.entry_bytes
 
 
-def ring_of(op: p.Convolve) -> Ring:
+def ring_of(op: ops.Convolve) -> Ring:
     return Ring(op.state_shape[0] + 1, op.width)
 
 
-def head_of(op: p.Recurrence) -> DeltaHead:
+def head_of(op: ops.Recurrence) -> DeltaHead:
     return DeltaHead(*op.state_shape[1:])
 
 
-def state_bytes(op: p.Recurrence) -> int:
-    return ring_of(op).size if isinstance(op, p.Convolve) else op.state_shape[0] * head_of(op).size
+def state_bytes(op: ops.Recurrence) -> int:
+    return ring_of(op).size if isinstance(op, ops.Convolve) else op.state_shape[0] * head_of(op).size
 
 
 def _sequence(tile: Tile) -> tuple[Record, Value]:
@@ -139,7 +139,7 @@ def delta_rule(tile: Tile, head: DeltaHead, group: int) -> None:
 
     def entries(position: Value) -> list[tuple[Value, Value]]:
         """Where the step gives each of k, v, beta and decay, and where the ring keeps it."""
-        entry = matrix.at(position % MOST_GUESSES * head.entry_bytes + head.matrix_bytes)
+        entry = matrix.at(position % MAX_DRAFT_TOKENS * head.entry_bytes + head.matrix_bytes)
         return [
             (given(rows, position, widths[part], shared=part == 0), entry.at(4 * sum(widths[:part])))
             for part, rows in enumerate(inputs)

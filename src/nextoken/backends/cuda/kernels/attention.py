@@ -1,7 +1,7 @@
 """Attention over the paged cache, a block of positions at a time, with a running softmax: no score is ever stored.
 
 For a prompt, a program takes many tokens of one head. For a reply's token it takes every head that shares one
-key/value head, and only a share of the blocks, so that one token can keep the card busy; `merge` then joins the shares.
+key/value head, and only a share of the blocks, so that one token can keep the device busy; `merge` joins the shares.
 Blocks align to absolute positions, and one that a token cannot see changes nothing, so chunking does not alter a sum.
 """
 

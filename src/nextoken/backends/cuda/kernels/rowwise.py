@@ -98,21 +98,21 @@ def norm(
     count, step, x, divisors, gain, bias, out, FIRST: tl.constexpr, LAST: tl.constexpr,
     CENTRE: tl.constexpr, EPSILON: tl.constexpr, OUTSIDE: tl.constexpr, RUNS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """The stages from FIRST to LAST of Spread, Normalise and Affine. Grid: (tokens, RUNS of WIDTH in each)."""
+    """The stages from FIRST to LAST of NormScale, Normalise and Affine. Grid: (tokens, RUNS of WIDTH in each)."""
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.program_id(1)
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))
     inside = columns < WIDTH
     y = tl.load(x + run * WIDTH + columns, mask=inside, other=0)
     if CENTRE:
         y = tl.where(inside, y - tl.sum(y, 0) / WIDTH, 0.0)
-    if FIRST == "Spread":
+    if FIRST == "NormScale":
         variance = tl.sum(y * y, 0) / WIDTH
         divisor = tl.sqrt_rn(variance) + EPSILON if OUTSIDE else tl.sqrt_rn(variance + EPSILON)
     elif FIRST == "Normalise":
         divisor = tl.load(divisors + run)
     else:
         divisor = 1.0
-    if LAST == "Spread":
+    if LAST == "NormScale":
         tl.store(out + run, divisor)
     else:
         y /= divisor

@@ -1,0 +1,175 @@
+"""From a plan's operations to kernel calls."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
+from nextoken.backends.cpu.compiler.layers import LAYER_OPS, Layers
+from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise
+from nextoken.backends.cpu.kernels.jit import Kernel
+from nextoken.backends.cpu.kv_cache import KvCache
+from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
+from nextoken.backends.cpu.weights.store import Matrix, Store
+from nextoken.backends.host import ON_HOST
+from nextoken.graph import ops
+from nextoken.graph.plan import LOGITS, Plan
+
+NO_WINDOW = 1 << 40
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What Python writes before each step. Rows are packed, whatever a buffer's stride."""
+
+    tokens: Buffer
+    picked: Buffer
+    spans: Buffer
+    pages: Buffer
+    window_pages: Buffer  # entry for entry beside `pages`
+    sequences: Buffer
+
+
+class Lowering:
+    def __init__(self, plan: Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
+        self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
+        self.schedule = Schedule()
+        self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none
+        self.tables = Tables(
+            Buffer(Domain.TOKENS, 8 * len(TOKEN_FIELDS), kept=True),
+            Buffer(Domain.PICKED, 8, kept=True),
+            Buffer(Domain.SPANS, 8 * len(SPAN_FIELDS), kept=True),
+            Buffer(Domain.PAGES, 8, kept=True),
+            Buffer(Domain.PAGES, 8, kept=True),
+            Buffer(Domain.SEQUENCES, 8 * len(SEQUENCE_FIELDS), kept=True),
+        )
+        self.tokens = Use(self.tables.tokens, "pointer")
+        layers = Layers(self, workspace)  # not kept, as it refers back here and would delay freeing a model
+        self._rounded: dict[tuple[str, Bytes], Buffer] = {}
+        self._readers: dict[str, list[ops.Op]] = defaultdict(list)
+        for op in plan.ops:
+            for name in op.inputs:
+                self._readers[name].append(op)
+
+        for op in plan.ops:
+            if isinstance(op, LAYER_OPS):
+                layers.lower(op)
+            else:
+                self._lower(op)
+            self._round_for_readers(op)
+        for name in (*plan.taps, LOGITS):
+            if name in self.buffers:
+                self.buffers[name].kept = True
+
+    def result(self, op: ops.Op) -> Buffer:
+        self.buffers[op.name] = Buffer(Domain.PICKED if op.name in self.plan.picked else Domain.TOKENS, 4 * op.width)
+        return self.buffers[op.name]
+
+    def inputs(self, op: ops.Op) -> list[Use]:
+        return [Use(self.buffers[name]) for name in op.inputs]
+
+    def local(self, op: ops.Op, kernel: Kernel, *arguments: Argument, granule: int = 1) -> None:
+        """A kernel of (result, inputs, arguments) that looks no further than `granule` columns of its own row."""
+        inputs, out = self.inputs(op), self.result(op)
+        self.schedule.call(Call(kernel, op.width, (Use(out), *inputs, *arguments), out, granule, True), out.domain)
+
+    def _lower(self, op: ops.Op) -> None:
+        vector, run = self.store.vector, op.shape[-1] if op.shape else 0
+        match op:
+            case ops.Alias():
+                self.buffers[op.name] = self.buffers[op.inputs[0]]
+            case ops.Given():
+                self.result(op).kept = True
+            case ops.Embed():
+                table = self.store.matrices[op.table]
+                places = table.address, table.form.panel_bytes(op.width), table.balance.ctypes.data
+                self.local(op, panels.embed(table.form, op.by), self.tokens, *places, granule=op.width)
+            case ops.NormScale(norm=norm):
+                source = self.plan.named[op.inputs[0]]
+                out, run = self.result(op), source.shape[-1]
+                out.unit = run
+                arguments: tuple[Argument, ...] = Use(out), *self.inputs(op), float(norm.epsilon)
+                kernel = norms.norm_scale(run, norm.centre, norm.epsilon_outside)
+                self.schedule.call(Call(kernel, source.width, arguments, out, run), out.domain)
+            case ops.Normalise():
+                self.buffers[op.inputs[1]].unit = run  # also when the divisor was patched
+                self.local(op, norms.normalise(run, op.norm.centre), granule=run)
+            case ops.Affine():
+                kernel = norms.affine(run, float(op.offset), op.bias is not None)
+                self.local(op, kernel, vector(op.gain), vector(op.bias or op.gain), granule=run)
+            case ops.Linear():
+                self._linear(op)
+            case ops.Rotate():
+                kernel = norms.rotate(run, len(op.rotary.frequencies))
+                self.local(op, kernel, self.tokens, self.cache.angles(op.rotary), granule=run)
+            case ops.Activate():
+                self.local(op, pointwise.activate(op.function))
+            case ops.Add():
+                self.local(op, pointwise.add())
+            case ops.Multiply():
+                self.local(op, pointwise.multiply())
+            case ops.Scale():
+                self.local(op, pointwise.scale(), float(op.factor))
+            case ops.Pick():
+                out = self.result(op)
+                arguments = Use(out), Use(self.buffers[op.inputs[0]], "whole"), Use(self.tables.picked, "pointer")
+                self.schedule.call(Call(pointwise.pick(), op.width, arguments, out, op.width), out.domain)
+            case ops.KvWrite():
+                head, source = self.cache.head(op), self.plan.named[op.inputs[0]]
+                arguments = *self.inputs(op), self.tokens, *self._pages(op)
+                call = Call(attention.kv_write(head, op.part), source.width, arguments, self.result(op), head.width)
+                self.schedule.call(call, Domain.TOKENS)
+            case ops.Attend():
+                self._attend(op)
+            case _:
+                reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
+                native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
+                self.schedule.stages.append(HostWork(op, reads, self.result(op) if native else None))
+
+    def _round_for_readers(self, op: ops.Op) -> None:
+        """Integer products read 8-bit activations. They are made right behind the value, once for each form."""
+        for reader in self._readers[op.name]:
+            matrix = self.store.matrices[reader.weight] if isinstance(reader, ops.Linear) else None
+            if matrix and isinstance(matrix.form, Quantised):
+                self._input(op.name, matrix)
+
+    def _input(self, name: str, matrix: Matrix) -> Buffer:
+        """A value in the form that a matrix reads."""
+        source = self.buffers[name]
+        if not isinstance(matrix.form, Quantised):
+            return source
+        form, width = matrix.form.activations, matrix.width
+        if (name, form) not in self._rounded:
+            out = Buffer(source.domain, form.row_bytes(width), ROTATION, form.row_bytes(ROTATION))
+            arguments = Use(out), Use(source), Fixed(matrix.balance.ctypes.data)
+            kernel = matmul.quantise(form, width % ROTATION != 0)
+            self.schedule.call(Call(kernel, width, arguments, out, ROTATION), out.domain)
+            self._rounded[name, form] = out
+        return self._rounded[name, form]
+
+    def _linear(self, op: ops.Linear) -> None:
+        matrix, (name,), out = self.store.matrices[op.weight], op.inputs, self.result(op)
+        form, x = matrix.form, self._input(name, matrix)
+        arguments = Use(out), Use(x, "rows"), Fixed(matrix.address, PANEL, form.panel_bytes(matrix.width))
+        self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, product=True)
+        if op.bias:
+            arguments = Use(out), Use(out), Fixed(self.store.vector(op.bias))
+            self.schedule.call(Call(pointwise.add(), op.width, arguments, out), out.domain)
+
+    def _pages(self, op: ops.CacheOp) -> tuple[Argument, ...]:
+        table = self.tables.window_pages if op.attention.window else self.tables.pages
+        return Use(table, "pointer"), *self.cache.place(op)
+
+    def _attend(self, op: ops.Attend) -> None:
+        spec, head = op.attention, self.cache.head(op)
+        q, *remembered = (self.buffers[name] for name in op.inputs)
+        partials = Buffer(Domain.PARTIALS, spec.heads * head.partial_bytes)
+        arguments = (
+            *(Use(partials, "whole"), Use(q, "whole"), self._workspace),
+            *(self.tokens, Use(self.tables.spans, "pointer"), *self._pages(op)),
+            *(spec.kv_heads, spec.window or NO_WINDOW, float(spec.scale)),
+        )
+        kernel = attention.attend(head, spec.heads // spec.kv_heads)
+        self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(remembered)), Domain.SPANS)
+        out = self.result(op)
+        call = Call(attention.conclude(head), op.width, (Use(out), Use(partials, "whole"), self.tokens), out, op.width)
+        self.schedule.call(call, Domain.TOKENS)

@@ -1,0 +1,42 @@
+"""Loops that do nothing but read memory, or nothing but multiply."""
+
+from functools import reduce
+from operator import add
+
+from nextoken.backends.cpu.kernels.arithmetic import dot_bytes, fma, prefetch
+from nextoken.backends.cpu.kernels.calling import Tile, kernel
+from nextoken.backends.cpu.kernels.matmul import AHEAD
+from nextoken.backends.cpu.kernels.vector import I32, VF, VI, Var, const, isa, loop
+
+
+def chains() -> int:
+    """Independent 16-lane sums: enough to fill the pipelines, and few enough to stay in registers."""
+    return 16 if isa().lanes == 16 else 6
+
+
+@kernel
+def read(tile: Tile) -> None:
+    """Sum `columns` bytes."""
+    out, source = tile.buffer().start, tile.buffer().start
+    sum = Var(const(VI, 0))
+    with loop(0, tile.columns, 256) as at:
+        for line in range(0, 256, 64):
+            prefetch(source.at(at + line + AHEAD))
+            sum.set(sum.get() + source.at(at + line).load(VI))
+    out.store(sum.get())
+
+
+@kernel
+def multiply(tile: Tile, integers: bool) -> None:
+    """`columns` multiply-adds in each of 16 lanes."""
+    place, kind = tile.buffer().start, VI if integers else VF
+    sums = [Var(place.at(64 * i).load(kind)) for i in range(chains())]
+    weights, x = place.load(kind), place.at(64).load(kind)
+    with loop(0, tile.columns, chains()):
+        for sum in sums:
+            before = sum.get()
+            if integers and isa().dot not in ("vnni", "sdot"):  # or the product would be lifted out of the loop
+                sum.set(dot_bytes(before, before, place.load(I32), False))
+            else:
+                sum.set(dot_bytes(before, weights, x.lane(), False) if integers else fma(weights, x, before))
+    place.store(reduce(add, (sum.get() for sum in sums)))

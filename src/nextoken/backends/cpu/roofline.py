@@ -1,0 +1,56 @@
+"""What this machine can do at best: the limits that prefill and decoding are measured against."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Barrier
+from time import perf_counter
+
+from nextoken.arrays import Array
+from nextoken.backends.cpu.compiler.table import run_once
+from nextoken.backends.cpu.kernels import roofline as kernels
+from nextoken.backends.cpu.kernels.isa import choose
+from nextoken.backends.cpu.kernels.jit import Kernel
+from nextoken.backends.cpu.kernels.vector import LANES
+from nextoken.backends.cpu.runtime.thread_pool import default_threads
+from nextoken.system import memory
+from nextoken.system.allocation import reserve
+
+READ_BYTES = 1 << 30  # far more than any processor's cache
+MULTIPLICATIONS = 96 * 10**6
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bandwidth: float  # bytes a second, read from memory
+    float32: float  # operations a second; a multiply-add is two
+    int8: float
+
+
+class Gauge:
+    """It keeps its memory between readings: in a virtual machine, giving back so much slows whatever is timed next."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._threads, self._isa = threads or default_threads(), choose()
+        share = min(READ_BYTES, memory.available() // 4) // self._threads // 4096 * 4096
+        self._data = reserve(share * self._threads).reshape(self._threads, 1, share)
+        self._data[..., ::4096] = 1  # untouched pages would all be one page of zeros
+
+    def measure(self) -> Ceilings:
+        reading = self._best_time(kernels.read(), self._data.shape[-1])
+        floats, integers = (self._best_time(kernels.multiply(kind), MULTIPLICATIONS) for kind in (False, True))
+        operations = 2 * LANES * MULTIPLICATIONS * self._threads
+        return Ceilings(self._data.nbytes / reading, operations / floats, 4 * operations / integers)
+
+    def _best_time(self, kernel: Kernel, columns: int) -> float:
+        together = Barrier(self._threads)
+
+        def timed(data: Array) -> tuple[float, float]:
+            results = reserve(4096).reshape(1, -1)
+            together.wait()
+            began = perf_counter()
+            run_once(kernel, self._isa, 1, columns, results, data)
+            return began, perf_counter()
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            runs = [list(pool.map(timed, self._data)) for _ in range(3)]
+        return min(max(end for _, end in run) - min(start for start, _ in run) for run in runs)

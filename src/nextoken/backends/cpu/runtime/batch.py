@@ -1,0 +1,35 @@
+"""A step's batch as the tables that the cpu kernels read."""
+
+from nextoken.backends.batch import Batch
+from nextoken.backends.cache import Kind
+from nextoken.backends.cpu.layouts import PARTITION, SPAN_FIELDS
+
+FEW = 16  # a segment of at most so many tokens shares each token's attention among threads
+
+
+class BatchTables:
+    def __init__(self, batch: Batch, span: int) -> None:
+        """`span` tokens go into one attention task."""
+        tokens: list[int] = []  # TOKEN_FIELDS for each
+        spans: list[int] = []  # SPAN_FIELDS for each
+        sequences: list[int] = []  # SEQUENCE_FIELDS for each
+        (pages, window_pages, states), partial = batch.blocks, 0
+        for segment, (first, table) in zip(batch.segments, batch.starts, strict=True):
+            ids, start, stop = segment.ids, segment.start, segment.stop
+            count = len(ids)
+            if states:
+                sequences += first, start, stop, stop - segment.draft_tokens, *segment.blocks[Kind.STATES]
+            parts = -(-stop // PARTITION) if count <= FEW else 1
+            for index, token in enumerate(ids):
+                tokens += token, start + index, table, partial + index * parts, parts
+            for index in range(0, count, span):
+                size = min(span, count - index)
+                if parts == 1:
+                    spans += first + index, size, 0, -(-(start + index + size) // PARTITION), partial + index
+                else:
+                    for part in range(parts):
+                        spans += first + index, size, part, part + 1, partial + index * parts + part
+            partial += count * parts
+        self.tables = tokens, batch.picked, spans, pages, window_pages, sequences
+        # In the order of `jobs.Domain`.
+        self.counts = batch.rows, len(batch.picked), len(spans) // len(SPAN_FIELDS), partial, len(pages), len(states)

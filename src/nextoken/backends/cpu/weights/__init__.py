@@ -1,0 +1,1 @@
+"""Weights packed for the cpu kernels, and kept in the disk cache."""

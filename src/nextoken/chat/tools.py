@@ -1,0 +1,153 @@
+"""Tools: how a chat template wants calls written, and the grammar that lets only well-formed calls through."""
+
+import json
+import re
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any
+
+from nextoken.chat.calls import LLAMA, TAGGED, CallFormat, CallReader
+from nextoken.chat.grammar import MAX_SCHEMA_LENGTH, json_rule
+from nextoken.chat.messages import check_messages, check_tools
+from nextoken.chat.template import render
+from nextoken.errors import OptionError, PromptError
+from nextoken.text import Tokenizer
+
+MAX_TOOLS = 128
+
+_OTHER_FORMATS = {
+    "[TOOL_CALLS]": "Mistral's [TOOL_CALLS]",
+    "<function=": "<function=...> XML",
+    "<arg_key>": "GLM's <arg_key> XML",
+    "<|tool_call|>": "Granite 3's <|tool_call|>",
+    "<|tool_call>": "Gemma's <|tool_call>",
+    "<|tool_call_start|>": "LFM's Python-like",
+    "<|tool|>": "Phi's <|tool|>",
+    "tool▁call": "DeepSeek's",
+    "<|channel|>": "Harmony",
+    "<|tool_call_begin|>": "Kimi's",
+}
+_OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+class Tools:
+    """The tools of one request, and which of them may or must be called."""
+
+    def __init__(self, tokenizer: Tokenizer, tools: Any, choice: Any, parallel: bool) -> None:
+        functions = [_function(tool) for tool in check_tools(tools) or ()]
+        self._functions = {function["name"]: function for function in functions}
+        if len(self._functions) < len(functions):
+            raise OptionError("tools has two functions with one name. Rename one.", "tools")
+        if len(functions) > MAX_TOOLS or len(json.dumps(functions)) > MAX_SCHEMA_LENGTH:
+            raise OptionError(f"tools is past the limit of {MAX_TOOLS} or {MAX_SCHEMA_LENGTH:,} characters.", "tools")
+        self.definitions = [{"type": "function", "function": function} for function in functions]
+        self._mode, self._callable = self._chosen("auto" if choice is None else choice)
+        self._parallel = parallel and self._mode != "named"
+        self.format, self._writes_calls = _format(
+            tokenizer.tool_template or tokenizer.chat_template or "", tuple(tokenizer.special_tokens.items())
+        )
+
+    @property
+    def offered(self) -> bool:
+        return self._mode != "none"
+
+    def history(self, messages: Any) -> Any:
+        """Some templates ask for tagged calls but drop those in the conversation. For them, calls become text."""
+        if self._writes_calls:
+            return messages
+        messages = check_messages(messages)
+        for message in messages:
+            for call in message.pop("tool_calls", ()):
+                function = call.get("function", call)
+                body = json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
+                message["content"] = f"{message['content']}\n{TAGGED.opener}\n{body}\n{TAGGED.closer}".lstrip("\n")
+        return messages
+
+    def grammar(self, answer: str | None) -> str:
+        """In Lark. `answer` is the rule for a reply that calls nothing; without one, that reply is free text."""
+        opener, closer = json.dumps(self.format.opener), json.dumps(self.format.closer)
+        functions = list(enumerate(self._callable))
+        lines = [f"arguments_{i}: {_arguments(self._functions[name])}" for i, name in functions]
+        calls = (
+            f'{json.dumps(self.format.head(name), ensure_ascii=False)} arguments_{i} "}}"' for i, name in functions
+        )
+        lines += [f"call: {' | '.join(calls)}", r"GAP: /[ \n]/", "TEXT: /(?s:.*)/"]
+        if self.format.tagged:
+            lines += [f"body: GAP? call GAP? {closer}", f"calls: {opener} rest"]
+            lines += [f"rest: body (GAP? {opener} body)*" if self._parallel else "rest: body"]
+            lines += [f"lead[lazy]: TEXT {opener}", "free: TEXT | lead rest"]
+        else:
+            lines += [f"calls: {opener}? call", "free: PROSE | calls"]
+            lines += [f'PROSE: TEXT & ~(("{{" | {opener}) TEXT)']
+        if self._mode != "auto":
+            return "\n".join([*lines, "start: calls"])
+        return "\n".join([*lines, *([f"answer: {answer}", "start: answer | calls"] if answer else ["start: free"])])
+
+    def reader(self, salt: object) -> CallReader:
+        """Ids come from `salt`, so that the same request gives the same reply."""
+        return CallReader(self.format, self._callable, blake2b(repr(salt).encode(), digest_size=8).hexdigest())
+
+    def _chosen(self, choice: Any) -> tuple[str, list[str]]:
+        match choice:
+            case "auto" | "none" | "required":
+                return choice, list(self._functions)
+            case str(name) | {"type": "function", "function": {"name": str(name)}}:
+                mode, names = "named", [name]
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]}}:
+                names = [_function(tool)["name"] for tool in check_tools(some) or ()]
+            case _:
+                names = []
+        if not names or set(names) - self._functions.keys():
+            raise OptionError(
+                f"tool_choice must be auto, none, required or one of the tools, not {choice!r:.120}.", "tool_choice"
+            )
+        return mode, names
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    function: dict[str, Any] = tool.get("function", tool)
+    if tool.get("type", "function") != "function":
+        raise OptionError(f"tools has one of type {tool['type']!r:.40}. Only functions are supported.", "tools")
+    if not re.fullmatch(r"[\w.:/-]{1,128}", function["name"]):
+        raise OptionError(f"tools has the name {function['name']!r:.80}. Use letters, digits, _ and -.", "tools")
+    return function
+
+
+def _arguments(function: dict[str, Any]) -> str:
+    """A function takes the parameters that it lists and no others, unless its schema says so."""
+    schema, what = function.get("parameters") or {"properties": {}}, f"The parameters of {function['name']}"
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise OptionError(f"{what} must be a JSON schema of type object.", "tools")
+    listed, required = schema.get("properties"), schema.get("required", [])
+    complete = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
+    closed = {"additionalProperties": False} if complete and not schema.keys() & _OPEN_KEYWORDS else {}
+    return json_rule({"type": "object"} | schema | closed, "tools", lenient=not function.get("strict"))
+
+
+@lru_cache(maxsize=8)
+def _format(template: str, special_tokens: tuple[tuple[str, str], ...]) -> tuple[CallFormat, bool]:
+    """A template's format, seen in what it makes of a sample, and whether it writes a conversation's calls."""
+    if not template:
+        raise PromptError("This model has no chat template, so it cannot take tools. Give one with chat_template.")
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    tool = {"type": "function", "function": {"name": "sample", "description": "sample", "parameters": parameters}}
+    call = {"id": "123456789", "type": "function", "function": {"name": "sample", "arguments": {"x": "sample value"}}}
+    turns = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    given = dict(special_tokens) | {"tools": [tool], "documents": None}
+    asked = render(template, given | {"messages": turns[:1], "add_generation_prompt": True})
+    try:
+        called = render(template, given | {"messages": turns, "add_generation_prompt": False})
+    except PromptError:
+        called = ""
+    writes = "sample value" in called
+    if re.search(
+        r'<tool_call>\s*\{\s*"name":\s*"sample"' if writes else r"<tool_call>\s*\{", called if writes else asked
+    ):
+        return TAGGED, writes
+    if re.match(r'\s*(<\|python_tag\|>)?\{"name": "sample", "parameters"', called.removeprefix(asked)):
+        return LLAMA, writes
+    name = next((name for mark, name in _OTHER_FORMATS.items() if mark in called + asked + template), "an unknown")
+    raise PromptError(
+        f"This chat template has tool calls in {name} format. Those that nextoken reads are <tool_call> JSON and "
+        "Llama 3's JSON. Leave tools out, or use another model or chat_template."
+    )

@@ -1,0 +1,45 @@
+"""nextoken explore"""
+
+import os
+import sys
+from typing import Annotated
+
+from nextoken.cli.commands.serve import ApiKey
+from nextoken.cli.options import ModelOptions, option
+from nextoken.cli.rendering.terminal import note
+
+
+def explore(
+    loader: ModelOptions,
+    host: Annotated[str, option("Server", "Default: 127.0.0.1. Beyond loopback, it needs a key.")] = "127.0.0.1",
+    port: Annotated[int, option("Server", "Default: 8001. 0 takes any free port.")] = 8001,
+    no_browser: Annotated[bool, option("Server", "Only print the page's address.", "--no-browser")] = False,
+    api_key: ApiKey = None,
+    allow_host: Annotated[list[str] | None, option("Server", "Another name for this host.", metavar="NAME")] = None,
+    allow_origin: Annotated[list[str] | None, option("Server", "Another origin that may call.", metavar="URL")] = None,
+) -> None:
+    """Watch a model choose each token, in the browser."""
+    from nextoken.server import listen
+    from nextoken.server.guard import check_exposure
+
+    check_exposure(host, api_key)
+    with listen.bind(host, port) as listener:
+        model = loader.load(no_speculate=True)
+        address = listen.url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        note(f"Exploring {model.name} at {address}/ (Ctrl-C stops it)")
+        if not no_browser:  # it starts while the routes are imported; the socket holds its request meanwhile
+            _open_browser(address)
+
+        from nextoken.explorer.app import create_app
+
+        app = create_app(model, host, api_key=api_key, hosts=allow_host or (), origins=allow_origin or ())
+        listen.run(app, listener)
+
+
+def _open_browser(address: str) -> None:
+    """Not where there is no display, since a text browser would take over the terminal."""
+    import threading
+    import webbrowser
+
+    if sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}:
+        threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()

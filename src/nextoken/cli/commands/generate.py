@@ -1,0 +1,27 @@
+"""nextoken generate"""
+
+from typing import Annotated
+
+from nextoken.cli.options import Json, ModelOptions, SamplingOptions, ShapeOptions, StoppingOptions, TextOptions, option
+from nextoken.cli.rendering.reply import show_reply
+
+NoCache = Annotated[bool, option("Model", "The textbook loop: recompute every position at every step.", "--no-cache")]
+
+
+def generate(
+    source: TextOptions,
+    loader: ModelOptions,
+    stopping: StoppingOptions,
+    sampling: SamplingOptions,
+    shape: ShapeOptions,
+    no_cache: NoCache = False,
+    json: Json = False,
+) -> None:
+    """Continue a text, and print the continuation as it is made."""
+    options = stopping.keywords() | sampling.keywords() | shape.keywords() | {"cache": not no_cache}
+    text = source.read()
+    model = loader.load()
+    if source.chat:
+        show_reply(model.stream_chat(source.messages(text), source.template_arguments(), **options), json)
+    else:
+        show_reply(model.stream(text, **options), json)

@@ -1,0 +1,56 @@
+"""nextoken serve"""
+
+import gc
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from nextoken.cli.options import ModelOptions, option
+from nextoken.cli.rendering.terminal import note
+from nextoken.errors import NextokenError
+
+ApiKey = Annotated[
+    str | None,
+    typer.Option(
+        help="Ask for this key on every route.", envvar="NEXTOKEN_API_KEY", metavar="KEY", rich_help_panel="Server"
+    ),
+]
+
+
+def serve(
+    loader: ModelOptions,
+    host: Annotated[str, option("Server", "Default: 127.0.0.1. Beyond loopback, it needs a key.")] = "127.0.0.1",
+    port: Annotated[int, option("Server", "Default: 8000. 0 takes any free port.")] = 8000,
+    api_key: ApiKey = None,
+    name: Annotated[str | None, option("Server", "The model's name in the API. Default: as given to -m.")] = None,
+    max_queue: Annotated[int, option("Server", "Unfinished replies, past which it says 429. Default: 512.")] = 512,
+    allow_host: Annotated[
+        list[str] | None, option("Server", "Another name by which clients reach it. Repeatable.", metavar="NAME")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("Server", "A web origin that may call it (CORS). Repeatable.", metavar="URL")
+    ] = None,
+) -> None:
+    """Serve the OpenAI API for one model."""
+    from nextoken.engine.builder import whole_number
+    from nextoken.server import listen
+    from nextoken.server.app import create_app
+    from nextoken.server.guard import check_exposure
+
+    check_exposure(host, api_key)
+    whole_number("max_queue", max_queue, 1)
+    with listen.bind(host, port) as listener:
+        model = loader.load()
+        app = create_app(
+            model, name, max_queue, host=host, api_key=api_key, hosts=allow_host or (), origins=allow_origin or ()
+        )
+        # Pay for first uses now, not in the first request.
+        model.generate([0, 0], max_tokens=2, cache=False)
+        with suppress(NextokenError):  # it may have no chat template
+            model.chat_prompt("Hello")
+        model.warm()
+        gc.collect()
+        gc.freeze()  # a full collection would walk every module's objects, with all streams waiting
+        note(f"Serving {name or model.name} at {listen.url(listener)}/v1 (Ctrl-C stops it)")
+        listen.run(app, listener)

@@ -1,0 +1,208 @@
+"""Turn what a user passes into a checked `Request`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+from numbers import Integral
+from operator import eq
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nextoken.chat.messages import check_tools
+from nextoken.engine import Engine, Request
+from nextoken.errors import NextokenError, OptionError, PromptError
+from nextoken.graph.patches import AffinePatch, PatchFunction
+from nextoken.sampling import Sampling
+from nextoken.text.detokenizer import check_stops
+
+if TYPE_CHECKING:
+    from nextoken.chat.calls import CallReader
+    from nextoken.chat.grammar import Compiler, Grammar
+    from nextoken.chat.tools import Tools
+
+Prompt = str | Iterable[int]
+
+MAX_TOKENS = 2048
+MAX_SALT = 1024
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.", name)
+    return int(value)
+
+
+def switch(name: str, value: object, default: bool) -> bool:
+    """Not by truth, which would make "false" mean True."""
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{name} must be True or False, not {value!r:.60}.", name)
+    return default if value is None else bool(value)
+
+
+def _salt(value: object) -> str | None:
+    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_SALT):
+        return value
+    raise OptionError(f"cache_salt must be text of 1 to {MAX_SALT:,} characters, or be left out.", "cache_salt")
+
+
+def token_ids(ids: object, vocabulary: int, expected: str = "a list of token ids") -> list[int]:
+    if isinstance(ids, np.ndarray):
+        ids = ids.tolist()
+    if isinstance(ids, bytes | str | Mapping) or not isinstance(ids, Iterable):
+        raise PromptError(f"Expected {expected}, not {type(ids).__name__}.")
+    checked = list(ids)
+    if set(map(type, checked)) - {int}:
+        for token in checked:
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                cure = "For several prompts, use generate_many; for messages, use chat."
+                raise PromptError(f"A token id is a whole number, not {token!r:.60}. {cure}")
+        checked = [int(token) for token in checked]
+    if checked and not 0 <= min(checked) <= max(checked) < vocabulary:
+        token = next(token for token in checked if not 0 <= token < vocabulary)
+        raise PromptError(f"Token id {token} is outside the vocabulary of {vocabulary} (ids 0 to {vocabulary - 1}).")
+    return checked
+
+
+def fitted(engine: Engine, request: Request, name: str, patch: PatchFunction) -> PatchFunction:
+    """A built-in patch, checked against the run that it is for. A function stays as it is."""
+    if not isinstance(patch, AffinePatch):
+        return patch
+    return patch.at(engine.editor.site(name, len(request.prompt), request.reach(engine.context)))
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A request for a chat reply, and the tools that the reply may call."""
+
+    request: Request
+    tools: "Tools | None"
+
+    def reader(self, choice: int = 0) -> "CallReader | None":
+        return self.tools.reader((self.request.prompt, self.request.sampling.seed, choice)) if self.tools else None
+
+
+class RequestMaker:
+    def __init__(self, engine: Engine, vocabulary: int, default_penalty: float) -> None:
+        self.engine, self._vocabulary, self.default_penalty = engine, vocabulary, default_penalty
+
+    def prompt(self, prompt: Prompt) -> list[int]:
+        tokenizer, context = self.engine.tokenizer, self.engine.context
+        given = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        ids = token_ids(given, self._vocabulary, "text or a list of token ids")
+        if not ids:
+            if tokenizer.start_id is None:
+                raise PromptError("The prompt is empty and this model has no start token; give it some text.")
+            return token_ids([tokenizer.start_id], self._vocabulary)
+        if len(ids) > context:
+            raise PromptError(f"The prompt has {len(ids)} tokens and the context holds {context}; shorten it.")
+        return ids
+
+    def patches(self, patches: Mapping[str, PatchFunction] | None) -> dict[str, PatchFunction]:
+        """By exact name: a glob gives its function to every value that it matches."""
+        if patches is None:
+            return {}
+        if not isinstance(patches, Mapping) or not all(map(callable, patches.values())):
+            raise OptionError("patches must map a value's name to a function of (value, positions).", "patches")
+        found: dict[str, PatchFunction] = {}
+        for pattern, patch in patches.items():
+            for name in self.engine.editor.match([pattern], "patches"):
+                if name in found:
+                    raise OptionError(f"Two patches name {name}; combine them into one function.", "patches")
+                found[name] = patch
+        return found
+
+    def __call__(self, prompt: Prompt, /, **options: Any) -> Request:
+        return self._request(prompt, None, **options)
+
+    def chat(
+        self,
+        messages: Any,
+        /,
+        template_arguments: Mapping[str, Any] | None = None,
+        *,
+        tools: Any = None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
+        **options: Any,
+    ) -> Chat:
+        tokenizer, arguments, offer = self.engine.tokenizer, template_arguments or {}, None
+        if not isinstance(arguments, Mapping) or arguments.keys() & {"messages", "tools", "self"}:
+            message = "template_arguments must map names other than messages and tools to values."
+            raise OptionError(message, "template_arguments")
+        if check_tools(tools):
+            from nextoken.chat.tools import Tools
+
+            offer = Tools(tokenizer, tools, tool_choice, switch("parallel_tool_calls", parallel_tool_calls, True))
+            messages, offer = offer.history(messages), offer if offer.offered else None
+        elif tool_choice not in (None, "auto", "none"):
+            raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")
+        prompt = tokenizer.chat_prompt(messages, offer and offer.definitions, **arguments)
+        # A reply stands alone, and loses a first space, unless a regex has asked for that space.
+        return Chat(replace(self._request(prompt, offer, **options), continues=bool(options.get("regex"))), offer)
+
+    def _request(
+        self,
+        prompt: Prompt,
+        offer: "Tools | None",
+        /,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        cache: bool = True,
+        cache_salt: str | None = None,
+        ignore_end: bool = False,
+        patches: Mapping[str, PatchFunction] | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
+        **sampling: Any,
+    ) -> Request:
+        for name in sampling.keys() & {"tools", "tool_choice"}:
+            raise OptionError(f"{name} goes through the chat template. Use chat.", name)
+        ignore_end = switch("ignore_end", ignore_end, False)
+        constrained = offer is not None or json_schema is not None or regex is not None
+        if constrained and ignore_end:
+            raise OptionError("ignore_end cannot go with a schema, a regex or tools. Leave it out.", "ignore_end")
+        request = Request(
+            sampling=Sampling.resolve(1.0 if constrained else self.default_penalty, **sampling),
+            max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
+            stop=check_stops(stop),
+            cache=switch("cache", cache, True),
+            cache_salt=_salt(cache_salt),
+            ignore_end=ignore_end,
+            patches=self.patches(patches),
+            prompt=self.prompt(prompt),
+            constraint=self._grammar(json_schema, regex, offer) if constrained else None,
+        )
+        request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
+        return request
+
+    @cached_property
+    def turn_end(self) -> tuple[int, ...]:
+        """The first tokens that the chat template writes after a reply. They need not include an end token."""
+        question = {"role": "user", "content": "Why?"}
+        chats = ([question, {"role": "assistant", "content": reply}, question] for reply in ("yes", "no"))
+        try:
+            first, second = map(self.engine.tokenizer.chat_prompt, chats)
+        except NextokenError:  # the template takes no such conversation
+            return ()
+        alike = sum(1 for _ in takewhile(bool, map(eq, reversed(first), reversed(second))))
+        return tuple(first[len(first) - alike :][:3])
+
+    def _grammar(self, json_schema: Any, regex: str | None, offer: "Tools | None") -> "Grammar":
+        from nextoken.chat.grammar import json_rule, regex_rule
+
+        if json_schema is not None and regex is not None:
+            raise OptionError("regex and a JSON schema cannot both shape one reply. Give one of them.", "regex")
+        rule = None
+        if json_schema is not None or regex is not None:
+            rule = json_rule(json_schema, "json_schema") if regex is None else regex_rule(regex)
+            alone = self._compile(f"start: {rule}", "json_schema" if regex is None else "regex")
+        return self._compile(offer.grammar(rule), "tools") if offer else alone
+
+    @cached_property
+    def _compile(self) -> "Compiler":
+        from nextoken.chat.grammar import Compiler
+
+        return Compiler(self.engine.tokenizer)

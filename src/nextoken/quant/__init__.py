@@ -1,0 +1,1 @@
+"""Quantization: formats, the Hadamard rotation, round-to-nearest, and GPTQ with its calibration."""

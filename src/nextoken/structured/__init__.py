@@ -1,1 +1,0 @@
-"""Replies with a shape: JSON schemas, regular expressions and tool calls."""
