@@ -133,7 +133,7 @@ def test_the_kernels_run_each_type(wide, path, kind):
     ids = random_ids(70)
     expected = nextoken.load(path, backend="reference", precision="exact").logits(ids)
     error = nextoken.load(path, backend="cpu").logits(ids) - expected
-    assert error.std() < (0.05 if kind in ON_GRIDS else 1e-4) * expected.std()  # quantised files round activations
+    assert error.std() < (0.05 if kind in ON_GRIDS else 1e-4) * expected.std()  # quantized files round activations
 
 
 def test_a_model_in_parts(llama, path, tmp_path):

@@ -275,7 +275,7 @@ def test_offline_mode_is_named(hub, llama, monkeypatch):
         open_checkpoint("own/llama")
 
 
-def test_a_gguf_file_by_its_quantisation(hub, llama, tmp_path):
+def test_a_gguf_file_by_its_quantization(hub, llama, tmp_path):
     (tmp_path / "quants").mkdir()
     write_gguf(tmp_path / "quants/tiny-f32.gguf", llama)
     (tmp_path / "quants/tiny-Q8_0.gguf").write_text("not wanted")

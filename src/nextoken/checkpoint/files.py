@@ -1,4 +1,4 @@
-"""Reading a checkpoint's files.
+"""A checkpoint's files: positioned reads that notice a change, and JSON settings.
 
 Weights are copied out with positioned reads, not mapped: a map counts towards the process's memory, and kills
 the process if the file shrinks.

@@ -64,7 +64,7 @@ class Repository:
         if not (names := gguf_names.choose(files, quant)):
             raise CheckpointError(f"{self.id} has no {quant} file. {self._offer(files)}")
         if absent := [name for name in names if name not in files]:
-            raise CheckpointError(f"{self.id} lacks the part {absent[0]}. Choose another quantisation.")
+            raise CheckpointError(f"{self.id} lacks the part {absent[0]}. Choose another quantization.")
         with self._explained():
             read_parts([HubFile(self.id, commit, name) for name in names])
         return self.fetch(names) / names[0]

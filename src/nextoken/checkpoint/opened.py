@@ -1,4 +1,4 @@
-"""What opening a checkpoint gives."""
+"""`Checkpoint`: an opened model's architecture, plan, weights and tokenizer, and its identity."""
 
 from dataclasses import dataclass
 from functools import cached_property

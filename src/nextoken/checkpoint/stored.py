@@ -91,7 +91,7 @@ def columns(entry: Entry, encoding: Encoding, order: range) -> Tensor:
         wanted = order[start:stop]
         offset = entry.offset + wanted.start * encoding.size
         stored = encoding.decode(entry.file.read_runs(offset, len(wanted) * encoding.size, height, stride))
-        assert not isinstance(stored, Codes), "quantised matrices are never stored transposed"
+        assert not isinstance(stored, Codes), "quantized matrices are never stored transposed"
         turned = np.empty(stored.shape[::-1], stored.dtype)
         for band in range(0, height, _BAND):
             turned[:, band : band + _BAND] = stored[band : band + _BAND].T

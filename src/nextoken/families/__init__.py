@@ -34,9 +34,9 @@ def recognise(config: Config) -> tuple[Family, Architecture]:
     for name in classes if isinstance(classes, list) else [classes]:
         if str(name).lower() not in map(str.lower, family.classes):
             raise config.error(f"architectures has {name!r:.80}; of that family nextoken runs {family.classes[0]}")
-    if quantised := config.section("quantization_config").values or config.section("quantization").values:
+    if quantized := config.section("quantization_config").values or config.section("quantization").values:
         raise config.error(
-            f"the weights are quantised ({quantised.get('quant_method', quantised)!r:.80}) in a form that nextoken "
+            f"the weights are quantized ({quantized.get('quant_method', quantized)!r:.80}) in a form that nextoken "
             "does not read. Load the original model with precision q8 or q4, or a GGUF file"
         )
     config.refuse("configuration_files")

@@ -137,11 +137,11 @@ class HybridPool(PagePool):
         super()._release(table, computed)
 
     def _leave_state(self, table: PageTable, state: int) -> None:
-        _file(self.states, table, len(table.shared) - 1, state)
+        _cache(self.states, table, len(table.shared) - 1, state)
         self.states.drop(table.shared[-1])
 
     def _cache_window_page(self, table: PageTable, index: int) -> None:
-        table.window_pages[index] = _file(self.windows, table, index, table.window_pages[index])
+        table.window_pages[index] = _cache(self.windows, table, index, table.window_pages[index])
 
     def _is_cached(self, table: PageTable, index: int) -> bool:
         return index < len(table.shared) and self.windows.cached.get(table.shared[index]) == table.window_pages[index]
@@ -158,8 +158,8 @@ class HybridPool(PagePool):
             table.window_pages[index] = GONE
 
 
-def _file(allocator: BlockAllocator, table: PageTable, index: int, block: int) -> int:
-    """File a block under one of the table's pages."""
+def _cache(allocator: BlockAllocator, table: PageTable, index: int, block: int) -> int:
+    """Cache a block under one of the table's pages."""
     if table.guard:
         sequels = allocator.sequels.setdefault(table.shared[index], set())
         if len(sequels) >= _MOST_SEQUELS:
