@@ -1,6 +1,7 @@
 """LFM2: most layers mix positions with a short gated convolution, and a few with attention."""
 
 from nextoken.architecture import Architecture, Block, FeedForward, Norm, ShortConvolution
+from nextoken.arrays import round_up
 from nextoken.families import llama, parts
 from nextoken.families.config import Config
 from nextoken.families.family import Family, TensorTable
@@ -56,7 +57,7 @@ def _mlp_width(config: Config) -> int:
     if not config.has("block_ffn_dim_multiplier"):
         return width
     multiple = config.count("block_multiple_of", 256)
-    return -(-int(config.number("block_ffn_dim_multiplier") * width) // multiple) * multiple
+    return round_up(int(config.number("block_ffn_dim_multiplier") * width), multiple)
 
 
 LFM2 = Family("lfm2", ("Lfm2ForCausalLM", "Lfm2Model"), architecture, TENSORS, DEFAULTS)
