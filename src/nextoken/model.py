@@ -17,7 +17,8 @@ from nextoken.backends.base import Progress
 from nextoken.backends.cache import PAGE, Kind
 from nextoken.checkpoint import Checkpoint, open_checkpoint
 from nextoken.engine import Engine, Reply, Request
-from nextoken.engine.builder import Prompt, RequestMaker, switch, token_ids, whole_number
+from nextoken.engine.builder import Prompt, RequestMaker
+from nextoken.engine.checks import switch, token_ids, whole_number
 from nextoken.engine.stream import Stream, replies
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.graph.patches import Patches

@@ -1,18 +1,16 @@
-"""Turn what a user passes into a checked `Request`."""
+"""Build a `Request` from a prompt or a conversation, and the options that a user gave with it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
-from numbers import Integral
 from operator import eq
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from nextoken.chat.messages import check_tools
 from nextoken.engine import Engine, Request
-from nextoken.errors import NextokenError, OptionError, PromptError
+from nextoken.engine.checks import salt, switch, token_ids, whole_number
+from nextoken.errors import Code, NextokenError, OptionError, PromptError
 from nextoken.graph.patches import AffinePatch, PatchFunction
 from nextoken.sampling import Sampling
 from nextoken.text.detokenizer import check_stops
@@ -25,44 +23,6 @@ if TYPE_CHECKING:
 Prompt = str | Iterable[int]
 
 MAX_TOKENS = 2048
-MAX_SALT = 1024
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.", name)
-    return int(value)
-
-
-def switch(name: str, value: object, default: bool) -> bool:
-    """Not by truth, which would make "false" mean True."""
-    if value is not None and not isinstance(value, bool | np.bool_):
-        raise OptionError(f"{name} must be True or False, not {value!r:.60}.", name)
-    return default if value is None else bool(value)
-
-
-def _salt(value: object) -> str | None:
-    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_SALT):
-        return value
-    raise OptionError(f"cache_salt must be text of 1 to {MAX_SALT:,} characters, or be left out.", "cache_salt")
-
-
-def token_ids(ids: object, vocabulary: int, expected: str = "a list of token ids") -> list[int]:
-    if isinstance(ids, np.ndarray):
-        ids = ids.tolist()
-    if isinstance(ids, bytes | str | Mapping) or not isinstance(ids, Iterable):
-        raise PromptError(f"Expected {expected}, not {type(ids).__name__}.")
-    checked = list(ids)
-    if set(map(type, checked)) - {int}:
-        for token in checked:
-            if isinstance(token, bool) or not isinstance(token, Integral):
-                cure = "For several prompts, use generate_many; for messages, use chat."
-                raise PromptError(f"A token id is a whole number, not {token!r:.60}. {cure}")
-        checked = [int(token) for token in checked]
-    if checked and not 0 <= min(checked) <= max(checked) < vocabulary:
-        token = next(token for token in checked if not 0 <= token < vocabulary)
-        raise PromptError(f"Token id {token} is outside the vocabulary of {vocabulary} (ids 0 to {vocabulary - 1}).")
-    return checked
 
 
 def fitted(engine: Engine, request: Request, name: str, patch: PatchFunction) -> PatchFunction:
@@ -96,7 +56,8 @@ class RequestMaker:
                 raise PromptError("The prompt is empty and this model has no start token; give it some text.")
             return token_ids([tokenizer.start_id], self._vocabulary)
         if len(ids) > context:
-            raise PromptError(f"The prompt has {len(ids)} tokens and the context holds {context}; shorten it.")
+            message = f"The prompt has {len(ids)} tokens and the context holds {context}; shorten it."
+            raise PromptError(message, code=Code.CONTEXT_LENGTH_EXCEEDED)
         return ids
 
     def patches(self, patches: Mapping[str, PatchFunction] | None) -> dict[str, PatchFunction]:
@@ -169,7 +130,7 @@ class RequestMaker:
             max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             stop=check_stops(stop),
             cache=switch("cache", cache, True),
-            cache_salt=_salt(cache_salt),
+            cache_salt=salt(cache_salt),
             ignore_end=ignore_end,
             patches=self.patches(patches),
             prompt=self.prompt(prompt),

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nextoken.engine.builder import token_ids
+from nextoken.engine.checks import token_ids
 from nextoken.errors import PromptError
 from nextoken.explorer.inside import split
 from nextoken.explorer.lab import Answer, Lab

@@ -34,7 +34,7 @@ def batch(
     from nextoken.batch import cluster, output, rows
     from nextoken.batch.job import Job
     from nextoken.batch.lines import count_lines, mark_repeats, read_lines
-    from nextoken.engine.builder import whole_number
+    from nextoken.engine.checks import whole_number
     from nextoken.text.detokenizer import check_stops
 
     if workers is not None and whole_number("workers", workers, 1) and ray is None:

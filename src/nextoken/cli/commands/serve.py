@@ -33,7 +33,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the OpenAI API for one model."""
-    from nextoken.engine.builder import whole_number
+    from nextoken.engine.checks import whole_number
     from nextoken.server import listen
     from nextoken.server.app import create_app
     from nextoken.server.guard import check_exposure
