@@ -15,15 +15,17 @@ import pytest
 from support.grammars import LATE_STALL, SLOW_TO_COMPILE, chain, random_regex, random_schema
 
 import nextoken
-from nextoken.chat import grammar as grammars
-from nextoken.chat import grammar_worker
-from nextoken.chat.grammar import Compiler, json_rule, regex_rule
-from nextoken.chat.tools import Tools
+from nextoken.chat.grammar import compiler as grammars
+from nextoken.chat.grammar import worker as grammar_worker
+from nextoken.chat.grammar.compiler import Compiler
+from nextoken.chat.grammar.rules import json_rule, regex_rule
+from nextoken.chat.tools.formats import MARKUP
+from nextoken.chat.tools.offer import Tools
 
 
 @pytest.fixture
 def compiler(tiny):
-    return Compiler(tiny.tokenizer)
+    return Compiler(tiny.tokenizer, MARKUP)
 
 
 def start(compiler, shape):
@@ -129,7 +131,7 @@ def test_a_reply_outlives_its_worker_and_an_interrupt(compiler, tiny, monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("nextoken.chat.grammar_process.receive", interrupt)
+        patch.setattr("nextoken.chat.grammar.process.receive", interrupt)
         with pytest.raises(KeyboardInterrupt):
             start(compiler, "abcdef")
     assert write(grammar, tiny.tokenizer) == "ef"

@@ -8,7 +8,8 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 import nextoken
-from nextoken.chat.grammar import Compiler, regex_rule
+from nextoken.chat.grammar.compiler import Compiler
+from nextoken.chat.grammar.rules import regex_rule
 from nextoken.text import Tokenizer
 
 ORDER = {

@@ -10,7 +10,8 @@ from support.serving import END, user
 from support.tool_templates import CLOCK, WEATHER
 
 import nextoken
-from nextoken.chat.calls import LLAMA, TAGGED, CallReader
+from nextoken.chat.tools.formats import LLAMA, TAGGED
+from nextoken.chat.tools.parser import CallParser
 
 TOOLS = [WEATHER, CLOCK]
 PARIS = '{"name": "get_weather", "arguments": {"city": "Paris"}}'
@@ -77,7 +78,7 @@ TRICKY = st.lists(st.sampled_from(['"', "\\", "}", "{", "</tool_call>", "<tool_c
 @given(st.lists(st.dictionaries(TRICKY, TRICKY | st.just({"a": [{}]}), max_size=2), max_size=3), st.integers(1, 9))
 def test_calls_are_read_wherever_the_pieces_end(arguments, size):
     calls = "\n".join(f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': one})}\n</tool_call>" for one in arguments)
-    text, reader = f"a <tool b <\n{calls}", CallReader(TAGGED, ["f", "ff"], "x")
+    text, reader = f"a <tool b <\n{calls}", CallParser(TAGGED, ["f", "ff"], "x")
     parts = [part for start in range(0, len(text), size) for part in reader.push(text[start : start + size])]
     shown = "".join(part for part in parts if isinstance(part, str)) + reader.finish()
     assert shown == ("a <tool b <" if arguments else text)
@@ -87,7 +88,7 @@ def test_calls_are_read_wherever_the_pieces_end(arguments, size):
 
 @pytest.mark.parametrize("text", ['{"name": "Bob"}', "Hello {", '{"na'])
 def test_other_json_is_not_a_llama_call(text):
-    reader = CallReader(LLAMA, ["f"], "x")
+    reader = CallParser(LLAMA, ["f"], "x")
     assert "".join(part for character in text for part in reader.push(character)) + reader.finish() == text
 
 

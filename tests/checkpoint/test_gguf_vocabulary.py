@@ -7,6 +7,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from support.gguf_files import tokenizer_metadata
 
+from nextoken.chat.prompt import encode_chat
 from nextoken.checkpoint.gguf.vocabulary import read_tokenizer
 from nextoken.families.config import Config
 
@@ -54,7 +55,7 @@ def test_the_files_template_and_start_token(tiny_llama):
     assert spelt(built(metadata), "the") == ["th", "e"]
     tokenizer = built(metadata | {"tokenizer.ggml.add_bos_token": True})
     assert spelt(tokenizer, "the") == ["<s>", "th", "e"]
-    assert tokenizer.chat_prompt([{"role": "user", "content": "th"}]) == [256, 255, 257]
+    assert encode_chat(tokenizer, [{"role": "user", "content": "th"}]) == [256, 255, 257]
     assert tokenizer.end_ids == {257}
 
 

@@ -18,6 +18,7 @@ import gguf
 import numpy as np
 
 import nextoken
+from nextoken.chat.prompt import encode_chat
 
 MEMORY, SECONDS = 3 << 30, 10  # of data, and of processor time for one case
 WHOLES = [0, 1, 2, 3, 7, 64, 255, 1024, 4096, 65_536, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
@@ -73,7 +74,7 @@ def runs(source, backend):
         model = nextoken.load(source, backend=backend, threads=1, cache_bytes=64 << 20)
         model.generate("the é <s>", max_tokens=2, seed=0)
         if model.tokenizer.chat_template:
-            model.tokenizer.chat_prompt([{"role": "user", "content": "the </s>"}])
+            encode_chat(model.tokenizer, [{"role": "user", "content": "the </s>"}])
     except nextoken.NextokenError:
         return False
     return True

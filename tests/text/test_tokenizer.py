@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 
 from nextoken import CheckpointError, OptionError, PromptError
+from nextoken.chat.prompt import encode_chat
 from nextoken.text import Tokenizer
 
 WORDS = ["Explain", "RAG", "is", "a", "retrieval", "method", "<eos>"]
@@ -108,10 +109,13 @@ def test_each_place_for_a_template(save, files):
 
 
 def test_tools_select_the_tool_template(save):
-    named = [{"name": "tool_use", "template": "{{ tools[0].name }}"}, {"name": "default", "template": "{{ 'hi' }}"}]
+    named = [
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
+        {"name": "default", "template": "{{ 'hi' }}"},
+    ]
     tokenizer = Tokenizer.from_folder(save({"tokenizer_config.json": {"chat_template": named}}))
-    assert tokenizer.decode(tokenizer.chat_prompt("a")) == "hi"
-    assert tokenizer.decode(tokenizer.chat_prompt("a", [{"name": "b"}])) == "b"
+    assert tokenizer.decode(encode_chat(tokenizer, "a")) == "hi"
+    assert tokenizer.decode(encode_chat(tokenizer, "a", [{"name": "b"}])) == "b"
 
 
 @pytest.mark.parametrize(
@@ -148,7 +152,7 @@ def test_a_panic_in_the_library_is_a_prompt_error():
     tokenizer, text = Tokenizer(inner, chat_template="{{ messages[0].content }}"), "a" * 40 + "bc"
     for call in (
         lambda: tokenizer.encode(text),
-        lambda: tokenizer.chat_prompt(f"<end>{text}"),
+        lambda: encode_chat(tokenizer, f"<end>{text}"),
         lambda: tokenizer.decode([0]),
     ):
         with pytest.raises(PromptError, match="The tokenizer cannot"):

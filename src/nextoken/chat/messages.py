@@ -1,25 +1,14 @@
-"""Checks on what a caller hands to a chat template, which then sees plain JSON values and nothing else."""
+"""Validates messages and tool definitions, so that a chat template sees plain JSON values and nothing else."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from nextoken.errors import PromptError
+from nextoken.text.tokenizer import check_text
 
 ROLES = ("system", "user", "assistant", "tool")
 MAX_DEPTH = 64
-
-
-def check_text(text: Any, what: str) -> str:
-    if not isinstance(text, str):
-        raise PromptError(f"{what} must be text, not {type(text).__name__}.")
-    try:
-        return text.encode().decode()
-    except UnicodeEncodeError as error:
-        raise PromptError(
-            f"{what} is not valid Unicode: character {error.start} is the lone surrogate "
-            f"U+{ord(text[error.start]):04X}. Read or save the text as UTF-8."
-        ) from None
 
 
 def plain(value: Any, what: str, depth: int = 0) -> Any:

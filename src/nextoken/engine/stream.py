@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Self
 
-from nextoken.chat.calls import CallReader
+from nextoken.chat.reply import Part, ReplyReader
 from nextoken.engine import Caller, Engine, Piece, Reply, Request, Sequence
 from nextoken.engine.scheduler import MAX_RUNNING
 from nextoken.errors import NextokenError
@@ -18,10 +18,9 @@ AHEAD = 8 * MAX_RUNNING  # sequences queued, so that one long reply does not lea
 class Stream(Iterator[Piece]):
     """A reply as it is made. Work starts when the first piece is asked for, and stops if the stream is dropped."""
 
-    def __init__(self, engine: Engine, request: Request, calls: CallReader | None = None) -> None:
-        """With `calls`, tool calls are taken out of the text and put in the reply's `tool_calls`."""
-        self._engine, self._request, self._calls = engine, request, calls
-        self._shown: list[str] = []
+    def __init__(self, engine: Engine, request: Request, reader: ReplyReader | None = None) -> None:
+        """A chat reply has a `reader`, which takes tool calls out of the text."""
+        self._engine, self._request, self._reader = engine, request, reader
         self._sequence: Sequence | None = None
         self._closed = False
 
@@ -30,8 +29,8 @@ class Stream(Iterator[Piece]):
         if self._sequence is None:
             self._sequence = self._engine.submit(self._request)
             self._pieces = self._engine.pieces(self._sequence)
-            if self._calls:
-                self._pieces = _without_calls(self._pieces, self._calls, self._shown)
+            if self._reader:
+                self._pieces = _text_only(self._pieces, self._reader)
         return self._sequence
 
     def __next__(self) -> Piece:
@@ -45,8 +44,8 @@ class Stream(Iterator[Piece]):
     def reply(self) -> Reply:
         """The whole reply. Asking for it runs the stream to its end."""
         deque(self, maxlen=0)
-        reply = _reply(self._sequence)
-        return replace(reply, text="".join(self._shown), tool_calls=self._calls.calls) if self._calls else reply
+        reply, reader = _reply(self._sequence), self._reader
+        return replace(reply, text=reader.text, tool_calls=reader.tool_calls) if reader else reply
 
     def close(self) -> None:
         self._closed = True
@@ -64,16 +63,16 @@ class Stream(Iterator[Piece]):
         self.close()
 
 
-def _without_calls(
-    pieces: Generator[Piece, None, None], calls: CallReader, shown: list[str]
-) -> Generator[Piece, None, None]:
+def _text_only(pieces: Generator[Piece, None, None], reader: ReplyReader) -> Generator[Piece, None, None]:
     with closing(pieces):
         for piece in pieces:
-            shown.append("".join(part for part in calls.push(piece.text) if isinstance(part, str)))
-            yield Piece(shown[-1], piece.token)
-    if rest := calls.finish():
-        shown.append(rest)
+            yield Piece(_text(reader.push(piece.text)), piece.token)
+    if rest := _text(reader.finish()):
         yield Piece(rest, None)
+
+
+def _text(parts: list[Part]) -> str:
+    return "".join(part for part in parts if isinstance(part, str))
 
 
 def replies(engine: Engine, requests: Iterable[Request]) -> Iterator[Reply]:

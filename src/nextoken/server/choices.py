@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from nextoken.arrays import Floats
-from nextoken.chat.calls import CallPart, CallReader
+from nextoken.chat.calls import CallPart
+from nextoken.chat.reply import ReplyReader
 from nextoken.engine import Reply, Request, Sequence
 from nextoken.sampling import Sampler
 from nextoken.server.logprobs import Score, TextForm, chat_form, score
@@ -69,7 +70,7 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
-    calls: CallReader | None = None
+    calls: ReplyReader | None = None
 
     def whole(self) -> Json:
         entries = list(self.deltas())
@@ -102,9 +103,9 @@ class ChatChoice(Choice):
     def _closing(self, reply: Reply) -> Iterator[Json]:
         finish: str = reply.finish_reason
         if self.calls:
-            if rest := self.calls.finish():
+            for rest in self.calls.finish():
                 yield self._entry("delta", {"content": rest})
-            if finish == "stop" and len(self.calls.calls) == self.calls.begun > 0:
+            if finish == "stop" and self.calls.called:
                 finish = "tool_calls"
         yield self._entry("delta", {}, finish=finish)
 
@@ -113,7 +114,7 @@ class ChatChoice(Choice):
         if part.name is None:
             return {"index": part.number, "function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
-        return {"index": part.number, "id": self.calls.id(part.number), "type": "function", "function": function}
+        return {"index": part.number, "id": part.id, "type": "function", "function": function}
 
 
 class TextChoice(Choice):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
-from nextoken.chat.grammar_worker import abandoned
+from nextoken.chat.grammar.worker import abandoned
 from nextoken.server.choices import Json
 from nextoken.server.completion import Completion
 from nextoken.server.fields import parse_json

@@ -1,4 +1,4 @@
-"""Between text and ids: the tokenizer, chat templates, and decoding a reply as it arrives."""
+"""Between text and token ids: the tokenizer, its files, and the streaming detokenizer."""
 
 from nextoken.text.detokenizer import TextStream
 from nextoken.text.tokenizer import Tokenizer

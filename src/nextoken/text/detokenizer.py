@@ -1,4 +1,4 @@
-"""A reply's text, token by token: whole characters only, and nothing of a stop string."""
+"""The streaming detokenizer: a reply's text token by token, in whole characters, and nothing of a stop string."""
 
 import codecs
 from bisect import bisect_left

@@ -1,18 +1,17 @@
-"""Text to ids and back."""
+"""The tokenizer: text to token ids and back."""
 
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
-from nextoken.chat.messages import check_messages, check_text, check_tools, plain
-from nextoken.chat.special_tokens import LiteralText
 from nextoken.errors import OptionError, PromptError
 from nextoken.text.files import library_errors, read_tokenizer
+from nextoken.text.special_tokens import LiteralText
 
 MAX_CHARACTERS = 8_000_000  # several times the longest context; encoding takes over 100 bytes a character
 
@@ -22,6 +21,18 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from U+0100 up.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_CHARACTER = {0x100 + rank: byte for rank, byte in enumerate(_UNPRINTABLE)}
+
+
+def check_text(text: Any, what: str) -> str:
+    if not isinstance(text, str):
+        raise PromptError(f"{what} must be text, not {type(text).__name__}.")
+    try:
+        return text.encode().decode()
+    except UnicodeEncodeError as error:
+        raise PromptError(
+            f"{what} is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}. Read or save the text as UTF-8."
+        ) from None
 
 
 class Tokenizer:
@@ -92,6 +103,9 @@ class Tokenizer:
         other.chat_template, other.tool_template = text, None
         return other
 
+    def template(self, with_tools: bool) -> str | None:
+        return (self.tool_template if with_tools else None) or self.chat_template
+
     def encode(self, text: str, prepend_bos: bool = False) -> list[int]:
         """The ids of a raw text, with any tokens that the tokenizer adds. A special token's text is that token."""
         ids = self._encode(check_text(text, "The prompt"), add_special_tokens=True)
@@ -100,6 +114,11 @@ class Tokenizer:
         if self.start_id is None:
             raise OptionError("This model has no start token. Leave prepend_bos out.", "prepend_bos")
         return [self.start_id, *ids]
+
+    def encode_rendered(self, template: str, values: Any, render: Callable[[Any], str]) -> list[int]:
+        """The ids of `render(values)`. The template's special tokens are tokens, and those in `values` stay text."""
+        text, marks = self._literal.render(values, template, render)
+        return self._encode(check_text(text, "The chat template's output"), add_special_tokens=False, marks=marks)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included."""
@@ -125,26 +144,6 @@ class Tokenizer:
     def token_text(self, id: int) -> str:
         """One token for display. A part of a character reads like \\xe4\\xbd."""
         return self.token_bytes(id).decode(errors="backslashreplace") or f"<unused {id}>"
-
-    def chat_prompt(self, messages: Any, tools: Any = None, **template_arguments: Any) -> list[int]:
-        """The ids of a conversation, up to where the assistant's reply starts."""
-        from nextoken.chat.template import render  # only chat pays for importing Jinja
-
-        tools = check_tools(tools)
-        template = (self.tool_template if tools else None) or self.chat_template
-        if template is None:
-            raise PromptError(
-                "This model has no chat template, so it cannot chat. Use generate to continue a text, "
-                "or give a template with chat_template (--chat-template FILE)."
-            )
-        given = plain(template_arguments, "A template argument") | {
-            "messages": check_messages(messages),
-            "tools": tools,
-        }
-        defaults = {"add_generation_prompt": True, "documents": None, **self.special_tokens}
-        text, marks = self._literal.render(given, template, lambda values: render(template, defaults | values))
-        text = check_text(text, "The chat template's output")
-        return self._encode(text, add_special_tokens=False, marks=marks)
 
     def _encode(self, text: str, add_special_tokens: bool, marks: Mapping[str, str] | None = None) -> list[int]:
         if len(text) > MAX_CHARACTERS:

@@ -1,28 +1,21 @@
-"""Grammars, compiled by llguidance. Before each choice, a grammar rules out the tokens that would break it."""
+"""Compiles grammars with llguidance, and masks the logits of the tokens that would break one."""
 
-import json
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, finalize
 
-import llguidance
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.chat.calls import MARKUP
-from nextoken.chat.grammar_worker import OutOfTimeError, StoppedError, Worker, check_wanted
-from nextoken.chat.messages import check_text, plain
+from nextoken.chat.grammar.worker import OutOfTimeError, StoppedError, Worker, check_wanted
 from nextoken.errors import CapacityError, OptionError
 from nextoken.text import Tokenizer
-
-MAX_SCHEMA_LENGTH = 200_000
-MAX_REGEX_LENGTH = 20_000
 
 # Budgets, in processor time. A reply's masks draw on a reserve, which each token tops up.
 COMPILE_SECONDS = 3.0
@@ -34,30 +27,9 @@ BUSY_WORKERS = 4  # the most that serve replies; a grammar that is slow to compi
 QUICK_SECONDS = 0.05  # a grammar that compiles within this is compiled again, in a worker that already serves replies
 REMEMBERED = 16  # grammars that no reply is using, in each worker; and refusals
 
-# One line, spaced as `json.dumps` does. Left free, a small model can write white space until it runs out of tokens.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
 # For each byte of a mask, the most that its eight logits may be.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 _SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
-
-
-def json_rule(schema: Any, option: str, lenient: bool = False) -> str:
-    """A schema as the body of a Lark rule. With `lenient`, keywords that cannot be enforced are passed over."""
-    if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    if not isinstance(schema, Mapping):
-        raise OptionError(f"{option} must be a JSON schema, as a dict, not {type(schema).__name__}.", option)
-    text = json.dumps(plain(schema, option) | {"x-guidance": LAYOUT | {"lenient": lenient}}, ensure_ascii=False)
-    if len(text) > MAX_SCHEMA_LENGTH:
-        raise OptionError(f"{option} has {len(text):,} characters. The limit is {MAX_SCHEMA_LENGTH:,}.", option)
-    return f"%json {text}"
-
-
-def regex_rule(regex: Any) -> str:
-    if len(check_text(regex, "regex")) > MAX_REGEX_LENGTH:
-        raise OptionError(f"regex has {len(regex):,} characters. The limit is {MAX_REGEX_LENGTH:,}.", "regex")
-    return f"/{llguidance.regex_to_lark(regex)}/" if regex else '""'
 
 
 _keys = count()
@@ -236,8 +208,9 @@ class Compiler:
     A grammar is first compiled in a worker that serves no reply, so one that fails or is slow holds up no step.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._vocabulary = _vocabulary(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, markup: Collection[str] = ()) -> None:
+        """`markup` names the special tokens that a grammar may write as text."""
+        self._vocabulary = _vocabulary(tokenizer, markup)
         self._hosts: list[_Host] = []
         self._refused: dict[str, str] = {}
         self.reset()
@@ -295,10 +268,10 @@ class Compiler:
         return Grammar(host, lark)
 
 
-def _vocabulary(tokenizer: Tokenizer) -> tuple[str, list[bytes], list[int]]:
+def _vocabulary(tokenizer: Tokenizer, markup: Collection[str]) -> tuple[str, list[bytes], list[int]]:
     """What `Matchers` is made from. The tokens' bytes are the ones that a reply's text is made of."""
     added = tokenizer.inner.get_added_tokens_decoder()
-    special = {id for id, token in added.items() if token.special and token.content not in MARKUP}
+    special = {id for id, token in added.items() if token.special and token.content not in markup}
     special |= tokenizer.end_ids
     spellings = enumerate(map(tokenizer.token_bytes, range(tokenizer.size)))
     tokens = [_SPECIAL + data if id in special or not data else data for id, data in spellings]

@@ -1,32 +1,19 @@
-"""Tools: how a chat template wants calls written, and the grammar that lets only well-formed calls through."""
+"""The tools that a request offers, its `tool_choice`, and the grammar that lets only well-formed calls through."""
 
 import json
 import re
-from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
-from nextoken.chat.calls import LLAMA, TAGGED, CallFormat, CallReader
-from nextoken.chat.grammar import MAX_SCHEMA_LENGTH, json_rule
-from nextoken.chat.messages import check_messages, check_tools
-from nextoken.chat.template import render
-from nextoken.errors import OptionError, PromptError
+from nextoken.chat.grammar.rules import MAX_SCHEMA_LENGTH, json_rule
+from nextoken.chat.messages import check_tools
+from nextoken.chat.tools.detection import detect_format
+from nextoken.chat.tools.parser import CallParser
+from nextoken.errors import OptionError
 from nextoken.text import Tokenizer
 
 MAX_TOOLS = 128
 
-_OTHER_FORMATS = {
-    "[TOOL_CALLS]": "Mistral's [TOOL_CALLS]",
-    "<function=": "<function=...> XML",
-    "<arg_key>": "GLM's <arg_key> XML",
-    "<|tool_call|>": "Granite 3's <|tool_call|>",
-    "<|tool_call>": "Gemma's <|tool_call>",
-    "<|tool_call_start|>": "LFM's Python-like",
-    "<|tool|>": "Phi's <|tool|>",
-    "tool▁call": "DeepSeek's",
-    "<|channel|>": "Harmony",
-    "<|tool_call_begin|>": "Kimi's",
-}
 _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
@@ -40,28 +27,13 @@ class Tools:
             raise OptionError("tools has two functions with one name. Rename one.", "tools")
         if len(functions) > MAX_TOOLS or len(json.dumps(functions)) > MAX_SCHEMA_LENGTH:
             raise OptionError(f"tools is past the limit of {MAX_TOOLS} or {MAX_SCHEMA_LENGTH:,} characters.", "tools")
-        self.definitions = [{"type": "function", "function": function} for function in functions]
         self._mode, self._callable = self._chosen("auto" if choice is None else choice)
         self._parallel = parallel and self._mode != "named"
-        self.format, self._writes_calls = _format(
-            tokenizer.tool_template or tokenizer.chat_template or "", tuple(tokenizer.special_tokens.items())
-        )
+        self.format = detect_format(tokenizer).format
 
     @property
     def offered(self) -> bool:
         return self._mode != "none"
-
-    def history(self, messages: Any) -> Any:
-        """Some templates ask for tagged calls but drop those in the conversation. For them, calls become text."""
-        if self._writes_calls:
-            return messages
-        messages = check_messages(messages)
-        for message in messages:
-            for call in message.pop("tool_calls", ()):
-                function = call.get("function", call)
-                body = json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
-                message["content"] = f"{message['content']}\n{TAGGED.opener}\n{body}\n{TAGGED.closer}".lstrip("\n")
-        return messages
 
     def grammar(self, answer: str | None) -> str:
         """In Lark. `answer` is the rule for a reply that calls nothing; without one, that reply is free text."""
@@ -83,9 +55,9 @@ class Tools:
             return "\n".join([*lines, "start: calls"])
         return "\n".join([*lines, *([f"answer: {answer}", "start: answer | calls"] if answer else ["start: free"])])
 
-    def reader(self, salt: object) -> CallReader:
+    def parser(self, salt: object) -> CallParser:
         """Ids come from `salt`, so that the same request gives the same reply."""
-        return CallReader(self.format, self._callable, blake2b(repr(salt).encode(), digest_size=8).hexdigest())
+        return CallParser(self.format, self._callable, blake2b(repr(salt).encode(), digest_size=8).hexdigest())
 
     def _chosen(self, choice: Any) -> tuple[str, list[str]]:
         match choice:
@@ -122,32 +94,3 @@ def _arguments(function: dict[str, Any]) -> str:
     complete = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
     closed = {"additionalProperties": False} if complete and not schema.keys() & _OPEN_KEYWORDS else {}
     return json_rule({"type": "object"} | schema | closed, "tools", lenient=not function.get("strict"))
-
-
-@lru_cache(maxsize=8)
-def _format(template: str, special_tokens: tuple[tuple[str, str], ...]) -> tuple[CallFormat, bool]:
-    """A template's format, seen in what it makes of a sample, and whether it writes a conversation's calls."""
-    if not template:
-        raise PromptError("This model has no chat template, so it cannot take tools. Give one with chat_template.")
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-    tool = {"type": "function", "function": {"name": "sample", "description": "sample", "parameters": parameters}}
-    call = {"id": "123456789", "type": "function", "function": {"name": "sample", "arguments": {"x": "sample value"}}}
-    turns = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    given = dict(special_tokens) | {"tools": [tool], "documents": None}
-    asked = render(template, given | {"messages": turns[:1], "add_generation_prompt": True})
-    try:
-        called = render(template, given | {"messages": turns, "add_generation_prompt": False})
-    except PromptError:
-        called = ""
-    writes = "sample value" in called
-    if re.search(
-        r'<tool_call>\s*\{\s*"name":\s*"sample"' if writes else r"<tool_call>\s*\{", called if writes else asked
-    ):
-        return TAGGED, writes
-    if re.match(r'\s*(<\|python_tag\|>)?\{"name": "sample", "parameters"', called.removeprefix(asked)):
-        return LLAMA, writes
-    name = next((name for mark, name in _OTHER_FORMATS.items() if mark in called + asked + template), "an unknown")
-    raise PromptError(
-        f"This chat template has tool calls in {name} format. Those that nextoken reads are <tool_call> JSON and "
-        "Llama 3's JSON. Leave tools out, or use another model or chat_template."
-    )

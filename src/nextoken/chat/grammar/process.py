@@ -1,6 +1,6 @@
 """The program of a grammar worker: llguidance's matchers, answering calls on standard input.
 
-It runs as a script and imports nothing of nextoken, so that it starts quickly. `grammar_worker.py` is the other end.
+It runs as a script and imports nothing of nextoken, so that it starts quickly. `worker.py` is the other end.
 """
 
 import os

@@ -47,12 +47,12 @@ class Worker:
     """One call at a time. A call that does not return its answer, for any reason, ends the process."""
 
     def __init__(self, vocabulary: tuple[str, list[bytes], list[int]]) -> None:
-        from nextoken.chat import grammar_process
+        from nextoken.chat.grammar import process
 
-        self._protocol = grammar_process
+        self._protocol = process
         try:
             self._child = child = subprocess.Popen(
-                [sys.executable, "-P", grammar_process.__file__, str(os.getpid())],
+                [sys.executable, "-P", process.__file__, str(os.getpid())],
                 bufsize=0,  # so that a forked copy of a pipe has nothing to flush
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -10,7 +10,7 @@ from support.grammars import SLOW_TO_COMPILE, chain
 from support.serving import TEXT, until
 
 import nextoken
-from nextoken.chat import grammar, grammar_worker
+from nextoken.chat.grammar import compiler, worker
 from nextoken.server import driver, exchange
 from nextoken.server.app import create_app
 
@@ -53,7 +53,7 @@ def model(tiny_folder):
 
 def test_plain_requests_pass_compiles_and_a_client_that_leaves_stops_its_own(model, monkeypatch):
     monkeypatch.setattr(grammar, "COMPILE_SECONDS", 600)
-    app, call, compiling = create_app(model), grammar_worker.Worker.call, []
+    app, call, compiling = create_app(model), worker.Worker.call, []
 
     def noted(self, method, *rest):
         compiling.append(psutil.Process(self._child.pid))
@@ -61,14 +61,14 @@ def test_plain_requests_pass_compiles_and_a_client_that_leaves_stops_its_own(mod
 
     async def visit():
         assert await Client(app, shaped(chain(1200))).status() == 200
-        monkeypatch.setattr(grammar_worker.Worker, "call", noted)
+        monkeypatch.setattr(worker.Worker, "call", noted)
         slow = [Client(app, shaped(SLOW_TO_COMPILE | {"title": str(number)})) for number in range(20)]
-        await asyncio.to_thread(until, lambda: len(compiling) == grammar.COMPILES_AT_ONCE)
+        await asyncio.to_thread(until, lambda: len(compiling) == compiler.COMPILES_AT_ONCE)
         assert await Client(app, PLAIN).status() == await Client(app).status() == 200
         assert not any(client.task.done() for client in slow)
         await asyncio.gather(*(client.leave() for client in slow))
         await asyncio.to_thread(until, lambda: not any(process.is_running() for process in compiling))
-        assert len(compiling) == grammar.COMPILES_AT_ONCE
+        assert len(compiling) == compiler.COMPILES_AT_ONCE
         assert await Client(app, PLAIN | {"regex": "a"}).status() == 200
 
     asyncio.run(visit())

@@ -1,0 +1,1 @@
+"""Constrained decoding (structured output): a schema, a regex or tools as a grammar that masks logits."""
