@@ -145,6 +145,11 @@ class Tokenizer:
         """One token for display. A part of a character reads like \\xe4\\xbd."""
         return self.token_bytes(id).decode(errors="backslashreplace") or f"<unused {id}>"
 
+    def chat_prompt(self, messages: Any, tools: Any = None, **arguments: Any) -> list[int]:
+        from nextoken.chat.prompt import encode_chat
+
+        return encode_chat(self, messages, tools, None, arguments)
+
     def _encode(self, text: str, add_special_tokens: bool, marks: Mapping[str, str] | None = None) -> list[int]:
         if len(text) > MAX_CHARACTERS:
             raise PromptError(
