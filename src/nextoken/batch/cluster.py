@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from nextoken.arrays import ceil_div
 from nextoken.batch import rows
 from nextoken.batch.job import Job
 from nextoken.batch.lines import Line
@@ -47,7 +48,7 @@ def run(job: Job, lines: Iterable[Line], address: str, workers: int | None) -> G
         path = Path(job.source).expanduser()
         source = str(path.resolve()) if job.source != "toy" and path.exists() else job.source
         for part in _parts(lines):
-            size = min(BLOCK, -(-len(part) // (4 * workers)))
+            size = min(BLOCK, ceil_div(len(part), 4 * workers))
             tasks = [{"lines": pickle.dumps(part[start : start + size])} for start in range(0, len(part), size)]
             results = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map(
                 Worker,

@@ -1,7 +1,9 @@
 """Chat templates: the Jinja dialect that checkpoints ship, rendered as transformers renders it."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -12,9 +14,19 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from nextoken.chat.sandbox import Sandbox, budget
-from nextoken.errors import NextokenError, PromptError
+from nextoken.errors import NextokenError, OptionError, PromptError
 
 MAX_TEMPLATE_LENGTH = 200_000
+
+
+def check_template(source: object) -> None:
+    """The `chat_template` option must be a template that compiles."""
+    if not isinstance(source, str) or not re.search(r"\{[{%]", source):
+        raise OptionError(f"chat_template must be the text of a Jinja template, not {source!r:.80}.", "chat_template")
+    try:
+        _compile(source)
+    except PromptError as error:
+        raise OptionError(str(error), "chat_template") from None
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
@@ -36,13 +48,15 @@ def _render_without_tools(source: str, variables: Mapping[str, Any]) -> str | No
 
 
 def _render(source: str, variables: Mapping[str, Any]) -> str:
-    if len(source) > MAX_TEMPLATE_LENGTH:
-        raise PromptError(f"The chat template has {len(source):,} characters. The limit is {MAX_TEMPLATE_LENGTH:,}.")
+    template = _compile(source)
+    with _explained(), budget(variables):
+        return template.render(variables)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with budget(source):  # compiling works out constants
-            template = _compile(source)
-        with budget(variables):
-            return template.render(variables)
+        yield
     except NextokenError:
         raise
     except jinja2.TemplateSyntaxError as error:
@@ -55,6 +69,8 @@ def _render(source: str, variables: Mapping[str, Any]) -> str:
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
+    if len(source) > MAX_TEMPLATE_LENGTH:
+        raise PromptError(f"The chat template has {len(source):,} characters. The limit is {MAX_TEMPLATE_LENGTH:,}.")
     sandbox = Sandbox(
         filters={"tojson": _to_json},
         functions={"raise_exception": _raise_exception, "strftime_now": _strftime_now},
@@ -62,7 +78,8 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return sandbox.metered(source)
+    with _explained(), budget(source):  # compiling works out constants
+        return sandbox.metered(source)
 
 
 class _Generation(Extension):

@@ -22,22 +22,21 @@ class Stream(Iterator[Piece]):
         """A chat reply has a `reader`, which takes tool calls out of the text."""
         self._engine, self._request, self._reader = engine, request, reader
         self._sequence: Sequence | None = None
+        self._pieces: Generator[Piece, None, None] | None = None
         self._closed = False
 
     def start(self) -> Sequence:
         """Queue the work now, so that it shares the steps of other streams."""
         if self._sequence is None:
             self._sequence = self._engine.submit(self._request)
-            self._pieces = self._engine.pieces(self._sequence)
-            if self._reader:
-                self._pieces = _text_only(self._pieces, self._reader)
         return self._sequence
 
     def __next__(self) -> Piece:
         if self._closed:
             raise StopIteration
-        if self._sequence is None:
-            self.start()
+        if self._pieces is None:
+            pieces = self._engine.pieces(self.start())
+            self._pieces = _text_only(pieces, self._reader) if self._reader else pieces
         return next(self._pieces)
 
     @property
@@ -49,8 +48,9 @@ class Stream(Iterator[Piece]):
 
     def close(self) -> None:
         self._closed = True
-        if self._sequence:
+        if self._pieces:
             self._pieces.close()
+        if self._sequence:
             self._engine.cancel(self._sequence)
 
     def __del__(self) -> None:

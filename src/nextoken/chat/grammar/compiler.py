@@ -14,7 +14,7 @@ import numpy as np
 
 from nextoken.arrays import Floats
 from nextoken.chat.grammar.worker import OutOfTimeError, StoppedError, Worker, check_wanted
-from nextoken.errors import CapacityError, OptionError
+from nextoken.errors import CapacityError, Code, OptionError
 from nextoken.text import Tokenizer
 
 # Budgets, in processor time. A reply's masks draw on a reserve, which each token tops up.
@@ -69,7 +69,8 @@ class Grammar:
 
     def mask(self, logits: Floats) -> None:
         if fault := self._account.fault:
-            raise CapacityError(f"The grammar cannot go on: {fault}. Simplify the schema or regex.")
+            message = f"The grammar cannot go on: {fault}. Simplify the schema or regex."
+            raise CapacityError(message, code=Code.GRAMMAR_TOO_COMPLEX)
         allowed = np.frombuffer(self._mask, np.uint8)
         np.minimum(logits, _CEILINGS.take(allowed, axis=0).ravel()[: len(logits)], out=logits)
 
