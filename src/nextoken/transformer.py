@@ -1,6 +1,7 @@
 """The model, written once. Running `forward` records the plan that every back end replays.
 
 Each call names its result. Names with `hook_` in them are TransformerLens's, and can be tapped and patched.
+A `role` tells quantization and the probes what an operation is for.
 """
 
 from dataclasses import replace
@@ -15,27 +16,31 @@ from nextoken.architecture import (
     Norm,
     ShortConvolution,
 )
+from nextoken.graph.ops import Role
 from nextoken.graph.plan import LOGITS, Plan
 from nextoken.graph.recorder import Recorder
+
+_ROLES: dict[str, Role] = {"q": "query", "k": "key", "v": "value", "gate": "gate"}
 
 
 def forward(model: Architecture) -> Plan:
     """Token ids → logits [tokens, vocabulary]."""
     ops = Recorder()
     x = ops.embed("embed.rows", "embed", model.vocabulary, model.width, by="id")
-    x = ops.scale("hook_embed", x, model.embedding_scale)
+    x = ops.scale("hook_embed", x, model.embedding_scale, role="embedding")
     if model.positions:
-        where = ops.embed("hook_pos_embed", "pos_embed", model.context, model.width, by="position")
+        where = ops.embed("hook_pos_embed", "pos_embed", model.context, model.width, by="position", role="position")
         x = ops.add("embed.placed", x, where)
 
     for layer, spec in enumerate(model.blocks):
+        ops.block = layer
         x = block(ops, model, spec, layer, x)
+    ops.block = None
 
     if model.layout != "post":
         x = ops.norm("ln_final", x, model.norm)
-    scores = ops.linear("unembed.out", x, "embed" if model.tied else "unembed", (model.vocabulary,))
-    ops.scale(LOGITS, scores, model.logit_scale)
-    return ops.plan()
+    scores = ops.linear("unembed.out", x, "embed" if model.tied else "unembed", (model.vocabulary,), role="head")
+    return ops.plan(output=ops.scale(LOGITS, scores, model.logit_scale))
 
 
 def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -> str:
@@ -45,10 +50,10 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
     def read(norm: str, stream: str) -> str:
         return stream if model.layout == "post" else ops.norm(f"{at}.{norm}", stream, model.norm)
 
-    def write(norm: str, name: str, update: str, stream: str, result: str) -> str:
+    def write(norm: str, name: str, role: Role, update: str, stream: str, result: str) -> str:
         if model.layout == "sandwich":
             update = ops.norm(f"{at}.{norm}_post", update, model.norm)
-        update = ops.scale(f"{at}.{name}", update, model.residual_scale)
+        update = ops.scale(f"{at}.{name}", update, model.residual_scale, role)
         stream = ops.add(f"{at}.{norm}_sum", stream, update)
         if model.layout == "post":
             stream = ops.norm(f"{at}.{norm}", stream, model.norm)
@@ -71,9 +76,9 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
     parallel = model.layout == "parallel"
     before = ops.alias(f"{at}.hook_resid_pre", x)
     mixed = mixer(read("ln1", before))
-    middle = write("ln1", "hook_attn_out", mixed, before, "resid_sum" if parallel else "hook_resid_mid")
+    middle = write("ln1", "hook_attn_out", "mixer_update", mixed, before, "resid_sum" if parallel else "hook_resid_mid")
     update = mlp(read("ln2", before if parallel else middle))
-    return write("ln2", "hook_mlp_out", update, middle, "hook_resid_post")
+    return write("ln2", "hook_mlp_out", "mlp_update", update, middle, "hook_resid_post")
 
 
 def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x: str) -> str:
@@ -81,7 +86,8 @@ def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x
     at = f"blocks.{layer}.attn"
 
     def project(letter: str, heads: int) -> str:  # [tokens, heads, head width]
-        return ops.linear(f"{at}.hook_{letter}", x, f"{at}.{letter}", (heads, spec.head_width), spec.qkv_bias)
+        shape = heads, spec.head_width
+        return ops.linear(f"{at}.hook_{letter}", x, f"{at}.{letter}", shape, spec.qkv_bias, role=_ROLES[letter])
 
     def place(letter: str, y: str) -> str:
         if spec.qk_norm:
@@ -95,27 +101,31 @@ def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x
     if spec.gated:
         gate = ops.activate(f"{at}.gate_open", project("gate", spec.heads), "sigmoid")
         z = ops.multiply(f"{at}.hook_gated_z", z, gate)
-    return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,), spec.out_bias)
+    return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,), spec.out_bias, role="output")
 
 
 def short_convolution(ops: Recorder, model: Architecture, spec: ShortConvolution, at: str, x: str) -> str:
     """A short causal convolution of each channel, between an input gate and an output gate."""
     shape = (model.width,)
     in_gate, out_gate, value = (
-        ops.linear(f"{at}.hook_{part}", x, f"{at}.{part}", shape, spec.bias) for part in ("in_gate", "out_gate", "v")
+        ops.linear(f"{at}.hook_{part}", x, f"{at}.{part}", shape, spec.bias, role=_ROLES.get(part))
+        for part in ("in_gate", "out_gate", "v")
     )
     gated = ops.multiply(f"{at}.hook_pre_conv", in_gate, value)
     convolved = ops.convolve(f"{at}.hook_post_conv", gated, f"{at}.filter", spec.length, spec.bias)
     z = ops.multiply(f"{at}.hook_z", convolved, out_gate)
-    return ops.linear(f"{at}.out", z, f"{at}.o", shape, spec.bias)
+    return ops.linear(f"{at}.out", z, f"{at}.o", shape, spec.bias, role="output")
 
 
 def gated_delta(ops: Recorder, model: Architecture, spec: GatedDelta, at: str, x: str) -> str:
     """Gated DeltaNet: each head's state maps keys to values. A token decays it, moves it towards k → v, and reads q."""
     keys, values = (spec.key_heads, spec.key_width), (spec.heads, spec.value_width)
     parts = {"q": keys, "k": keys, "v": values}
-    raw = {part: ops.linear(f"{at}.hook_{part}_pre_conv", x, f"{at}.{part}", shape) for part, shape in parts.items()}
-    gate = ops.linear(f"{at}.hook_gate", x, f"{at}.gate", values)
+    raw = {
+        part: ops.linear(f"{at}.hook_{part}_pre_conv", x, f"{at}.{part}", shape, role=_ROLES[part])
+        for part, shape in parts.items()
+    }
+    gate = ops.linear(f"{at}.hook_gate", x, f"{at}.gate", values, role="gate")
     beta_logit = ops.linear(f"{at}.beta_logit", x, f"{at}.beta", (spec.heads,), keep_precision=True)
     dt_logit = ops.linear(f"{at}.dt_logit", x, f"{at}.dt", (spec.heads,), keep_precision=True)
 
@@ -133,21 +143,21 @@ def gated_delta(ops: Recorder, model: Architecture, spec: GatedDelta, at: str, x
     z = ops.delta_rule(f"{at}.hook_z", q, k, v, beta, decay, at, spec)
     z = ops.norm(f"{at}.z_norm", z, replace(model.norm, gain_offset=0.0))
     z = ops.multiply(f"{at}.hook_gated_z", z, ops.activate(f"{at}.gate_open", gate, "silu"))
-    return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,))
+    return ops.linear(f"{at}.out", z, f"{at}.o", (model.width,), role="output")
 
 
 def feed_forward(ops: Recorder, model: Architecture, spec: FeedForward, at: str, x: str) -> str:
     """The MLP: up projection, activation, down projection. A gated MLP multiplies an activated gate by the up one."""
     wide = (spec.width,)
     if spec.gated:
-        gate = ops.linear(f"{at}.hook_pre", x, f"{at}.gate", wide, spec.bias)
+        gate = ops.linear(f"{at}.hook_pre", x, f"{at}.gate", wide, spec.bias, role="gate")
         gate = ops.activate(f"{at}.gate_open", gate, spec.activation)
-        up = ops.linear(f"{at}.hook_pre_linear", x, f"{at}.up", wide, spec.bias)
+        up = ops.linear(f"{at}.hook_pre_linear", x, f"{at}.up", wide, spec.bias, role="up")
         hidden = ops.multiply(f"{at}.hook_post", gate, up)
     else:
-        up = ops.linear(f"{at}.hook_pre", x, f"{at}.up", wide, spec.bias)
+        up = ops.linear(f"{at}.hook_pre", x, f"{at}.up", wide, spec.bias, role="up")
         hidden = ops.activate(f"{at}.hook_post", up, spec.activation)
-    return ops.linear(f"{at}.out", hidden, f"{at}.down", (model.width,), spec.bias)
+    return ops.linear(f"{at}.out", hidden, f"{at}.down", (model.width,), spec.bias, role="down")
 
 
 def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) -> str:
@@ -157,9 +167,9 @@ def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) 
     chosen = ops.top_k(f"{at}.chosen", weights, spec.chosen, "places")
     shares = ops.top_k(f"{at}.shares", weights, spec.chosen, "values")
 
-    def project(name: str, y: str, part: str, width: int) -> str:  # [tokens, chosen, width]
+    def project(name: str, y: str, part: Role, width: int) -> str:  # [tokens, chosen, width]
         matrices = [f"{at}.experts.{expert}.{part}" for expert in range(spec.count)]
-        return ops.expert_linear(f"{at}.{name}", y, chosen, matrices, width)
+        return ops.expert_linear(f"{at}.{name}", y, chosen, matrices, width, role=part)
 
     gate, up = project("hook_pre", x, "gate", spec.width), project("hook_pre_linear", x, "up", spec.width)
     hidden = ops.multiply(f"{at}.hook_post", ops.activate(f"{at}.gate_open", gate, spec.activation), up)

@@ -14,6 +14,7 @@ from nextoken.graph.patches import PatchFunction
 from nextoken.graph.plan import Plan
 
 MAX_DRAFT_TOKENS = 16  # tokens that recurrent layers can take back
+NO_OUTPUT: Floats = np.empty((0, 0), np.float32)  # what a plan with only taps gives for `Output.logits`
 
 Progress = Callable[[str, int, int], None]  # (what is being prepared, done, total)
 
@@ -27,7 +28,7 @@ class Segment:
     # By kind. Page `i` holds positions from `i * PAGE`, and those before `start` are written already. Window pages
     # that no token here sees may be GONE. There is one state, whose contents do not matter at position 0.
     blocks: Sequence[Sequence[int]]
-    outputs: int = 1  # logits are wanted for this many tokens, at the end
+    outputs: int = 1  # the plan's output is wanted for this many tokens, at the end
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
     draft_tokens: int = 0  # the sequence's next segment may start up to this many positions before `stop`
     decode: bool = False  # the ids are a reply's latest token and any draft tokens; else it is a prefill
@@ -45,7 +46,7 @@ class Segment:
 class Output:
     """What a step computed for one segment."""
 
-    logits: Floats  # [outputs, vocabulary]; may be overwritten by the next step
+    logits: Floats  # the plan's output, whichever value that is: [outputs, *its shape]; the next step may overwrite it
     taps: dict[str, Floats]  # each of the plan's taps, for every token of the segment; the caller's to keep
 
 
@@ -58,14 +59,14 @@ class Backend(ABC):
 
     @abstractmethod
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
-        """Run `plan`, which `edits.prepare` made. Not reentrant."""
+        """Run `plan`, which `Editor.prepare` made. Not reentrant."""
 
     @abstractmethod
     def copy_block(self, kind: Kind, source: int, target: int) -> None: ...
 
     @abstractmethod
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
-        """Rows of a weight as this back end applies it: at a lossy precision, after rounding."""
+        """Rows of a weight as this back end applies it: at a lossy precision, after quantization."""
 
     @abstractmethod
     def kv_read(self, op: CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:

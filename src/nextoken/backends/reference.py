@@ -11,12 +11,12 @@ import numpy as np
 from nextoken.architecture import Activation, Norm
 from nextoken.arrays import Array, Floats
 from nextoken.backends import recurrent
-from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.base import NO_OUTPUT, Backend, Output, Segment
 from nextoken.backends.cache import GONE, PAGE, CacheLayout, Kind, kind_of, pages_for
 from nextoken.errors import CapacityError
 from nextoken.graph import ops, rope
 from nextoken.graph.patches import AffinePatch, apply_patch
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
 from nextoken.system import memory
 
@@ -123,6 +123,8 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
             y = x + inputs[1]
         case ops.Multiply():
             y = x * inputs[1]
+        case ops.Mask():
+            y = np.where(inputs[1], x, 0)
         case ops.Scale():
             y = x * op.factor
         case ops.Alias():
@@ -201,7 +203,8 @@ class ReferenceBackend(Backend):
                 values[op.name] = evaluate(op, inputs, segment, self)
             for name in plan.last_uses.get(op.name, ()):
                 del values[name]
-        return Output(values[LOGITS], {name: values[name].copy() for name in plan.taps})
+        output = values[plan.output] if plan.output else NO_OUTPUT
+        return Output(output, {name: values[name].copy() for name in plan.taps})
 
     def _kv_write(self, op: ops.KvWrite, rows: Floats, segment: Segment) -> Floats:
         for position, row in enumerate(rows, segment.start):

@@ -70,7 +70,7 @@ class Editor:
                 nodes, taps = list(_tails(nodes, path, edits)), tuple(name + TAIL for name in taps)
             else:  # what is only looked at goes last, where it interrupts nothing
                 nodes.sort(key=lambda op: op.name not in path)
-            self._prepared[key] = Plan(tuple(_narrowed(nodes, taps)), self._plan.weights, taps)
+            self._prepared[key] = Plan(tuple(_narrowed(nodes, taps)), self._plan.weights, taps, self._plan.output)
         return self._prepared[key]
 
 

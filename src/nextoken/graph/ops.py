@@ -4,11 +4,19 @@ Every operation makes one named value, with one row for each token; `shape` is t
 `backends/reference.py` says what each one computes.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from math import prod
 from typing import ClassVar, Literal
 
 from nextoken.architecture import Activation, Attention, Experts, Norm, Rotary
+
+# What an operation is for, where its type does not say. Code asks for this, and never parses a name.
+Role = Literal[
+    "query", "key", "value", "output",  # a mixer's projections
+    "gate", "up", "down",  # an MLP's projections; a mixer's output gate is a "gate" too
+    "head",  # the projection to the vocabulary
+    "embedding", "position", "mixer_update", "mlp_update",  # what is added to the residual stream
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -16,12 +24,24 @@ class Op:
     name: str
     inputs: tuple[str, ...]
     shape: tuple[int, ...]
+    _: KW_ONLY
+    role: Role | None = None
+    block: int | None = None  # None before the first block and after the last
 
     skips_rows: ClassVar[bool] = True  # it can run on any subset of a step's tokens, knowing nothing of where they are
 
     @property
     def width(self) -> int:
         return prod(self.shape)
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether the value is [heads, tokens, positions so far], as attention scores are. Its `shape` is empty."""
+        return not self.shape
+
+    def sibling(self, name: str) -> str:
+        """The full name for another value of the same module, such as blocks.3.attn."""
+        return f"{self.name.rpartition('.')[0]}.{name}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +83,7 @@ class Linear(Op):
 
     weight: str
     bias: str | None
-    keep_precision: bool = False  # the weight is small and steers much, so no precision rounds it
+    keep_precision: bool = False  # the weight is small and sensitive, so it is never quantized
 
 
 @dataclass(frozen=True)
@@ -182,7 +202,7 @@ class Blend(Op):
 
 @dataclass(frozen=True)
 class Scores(CacheOp):
-    """(queries, cached keys): [heads, tokens, positions so far], −inf where masked. Its `shape` is empty."""
+    """(queries, cached keys): a grid of scaled dot products, −inf where masked."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +249,11 @@ class Given(Op):
 
 
 @dataclass(frozen=True)
+class Mask(Op):
+    """(x, keep): x where keep is not 0, and 0 elsewhere, even if x is NaN or infinite there."""
+
+
+@dataclass(frozen=True)
 class Tail(Op):
     """A copy of only the rows from position `start` on. `Scores`, `Softmax` and `HeadResults` can read one."""
 
@@ -239,4 +264,4 @@ class Tail(Op):
 
 @dataclass(frozen=True)
 class Pick(Op):
-    """Only the rows of tokens whose logits are wanted. Whatever reads it has those rows too."""
+    """Only the rows of tokens whose output is wanted. Whatever reads it has those rows too."""

@@ -1,12 +1,12 @@
 """The plan: the flat list of operations that every back end replays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import xxhash
 
-from nextoken.graph.ops import Alias, Op, Pick
+from nextoken.graph.ops import Alias, Embed, Linear, Op, Pick
 
 LOGITS = "logits"
 
@@ -17,7 +17,23 @@ class Plan:
 
     ops: tuple[Op, ...]
     weights: Mapping[str, tuple[int, ...]]  # the shape of every weight that an operation names
-    taps: tuple[str, ...] = field(default=())  # values to return beside the logits
+    taps: tuple[str, ...] = ()  # values that a step returns for every token
+    output: str | None = None  # the value that it returns for the tokens that ask for it; a decoder's is LOGITS
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """Every value that a step returns."""
+        return (*self.taps, self.output) if self.output else self.taps
+
+    @cached_property
+    def head(self) -> Linear | None:
+        """The projection to the vocabulary, if the plan goes so far. With tied weights, it reads the embedding."""
+        return next((op for op in self.ops if isinstance(op, Linear) and op.role == "head"), None)
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """How many token ids there are. Ask the model's own plan: one that starts at an activation reads no ids."""
+        return next(self.weights[op.table][0] for op in self.ops if isinstance(op, Embed) and op.by == "id")
 
     @cached_property
     def named(self) -> Mapping[str, Op]:
@@ -30,7 +46,7 @@ class Plan:
 
     @cached_property
     def picked(self) -> frozenset[str]:
-        """The values that have rows only for the tokens whose logits are wanted."""
+        """The values that have rows only for the tokens whose output is wanted."""
         names: set[str] = set()
         for op in self.ops:
             if isinstance(op, Pick) or not names.isdisjoint(op.inputs):
@@ -39,8 +55,8 @@ class Plan:
 
     @cached_property
     def last_uses(self) -> Mapping[str, list[str]]:
-        """For each operation, the values that are not needed after it. A tap is, and so is one with a second name."""
-        kept = {*self.taps, *(op.inputs[0] for op in self.ops if isinstance(op, Alias))}
+        """For each operation, the values that are not needed after it. Outputs and aliased values are always kept."""
+        kept = {*self.outputs, *(op.inputs[0] for op in self.ops if isinstance(op, Alias))}
         uses: dict[str, list[str]] = {}
         for name, reader in {name: op.name for op in self.ops for name in op.inputs if name not in kept}.items():
             uses.setdefault(reader, []).append(name)

@@ -1,25 +1,30 @@
-"""What the forward function calls: each method notes one or two operations, and the weights that they need."""
+"""Records the forward function as a plan: each method notes a few operations, and the weights that they need."""
 
+from dataclasses import replace
 from math import prod
 from typing import Literal
 
 from nextoken.architecture import Activation, Attention, Experts, GatedDelta, Norm, Rotary
 from nextoken.graph import ops
-from nextoken.graph.plan import Plan
+from nextoken.graph.ops import Role
+from nextoken.graph.plan import LOGITS, Plan
 
 
 class Recorder:
     """Stands in for a back end while the forward function runs once. Values are their names."""
 
     def __init__(self) -> None:
+        self.block: int | None = None  # the one that is being recorded
         self._ops: dict[str, ops.Op] = {}
         self._weights: dict[str, tuple[int, ...]] = {}
 
-    def plan(self) -> Plan:
-        return Plan(tuple(self._ops.values()), self._weights)
+    def plan(self, output: str = LOGITS) -> Plan:
+        return Plan(tuple(self._ops.values()), self._weights, output=output)
 
-    def embed(self, name: str, table: str, rows: int, width: int, by: Literal["id", "position"]) -> str:
-        return self._record(ops.Embed(name, (), (width,), self._weight(table, rows, width), by))
+    def embed(
+        self, name: str, table: str, rows: int, width: int, by: Literal["id", "position"], role: Role | None = None
+    ) -> str:
+        return self._record(ops.Embed(name, (), (width,), self._weight(table, rows, width), by, role=role))
 
     def norm(self, place: str, x: str, norm: Norm) -> str:
         """As in TransformerLens, `hook_normalized` is before the gain and the bias."""
@@ -33,11 +38,18 @@ class Recorder:
         return self._record(ops.Affine(f"{place}.out", (x,), shape, gain, bias, norm.gain_offset))
 
     def linear(
-        self, name: str, x: str, weight: str, shape: tuple[int, ...], bias: bool = False, keep_precision: bool = False
+        self,
+        name: str,
+        x: str,
+        weight: str,
+        shape: tuple[int, ...],
+        bias: bool = False,
+        keep_precision: bool = False,
+        role: Role | None = None,
     ) -> str:
         self._weight(weight, prod(shape), prod(self._shape(x)))
         offsets = self._weight(f"{weight}.bias", prod(shape)) if bias else None
-        return self._record(ops.Linear(name, (x,), shape, weight, offsets, keep_precision))
+        return self._record(ops.Linear(name, (x,), shape, weight, offsets, keep_precision, role=role))
 
     def rotate(self, name: str, x: str, rotary: Rotary) -> str:
         return self._record(ops.Rotate(name, (x,), self._shape(x), rotary))
@@ -68,9 +80,11 @@ class Recorder:
     def top_k(self, name: str, x: str, count: int, part: Literal["places", "values"]) -> str:
         return self._record(ops.TopK(name, (x,), (count,), part))
 
-    def expert_linear(self, name: str, x: str, chosen: str, weights: list[str], outputs: int) -> str:
+    def expert_linear(
+        self, name: str, x: str, chosen: str, weights: list[str], outputs: int, role: Role | None = None
+    ) -> str:
         named = tuple(self._weight(weight, outputs, self._shape(x)[-1]) for weight in weights)
-        return self._record(ops.ExpertLinear(name, (x, chosen), (*self._shape(chosen), outputs), named))
+        return self._record(ops.ExpertLinear(name, (x, chosen), (*self._shape(chosen), outputs), named, role=role))
 
     def blend(self, name: str, rows: str, weights: str) -> str:
         return self._record(ops.Blend(name, (rows, weights), self._shape(rows)[-1:]))
@@ -84,16 +98,18 @@ class Recorder:
     def multiply(self, name: str, a: str, b: str) -> str:
         return self._record(ops.Multiply(name, (a, b), self._shape(a)))
 
-    def scale(self, name: str, x: str, factor: float) -> str:
-        """Multiplying by one is only a naming."""
-        return self.alias(name, x) if factor == 1 else self._record(ops.Scale(name, (x,), self._shape(x), factor))
+    def scale(self, name: str, x: str, factor: float, role: Role | None = None) -> str:
+        """A factor of one is recorded as an alias."""
+        if factor == 1:
+            return self._record(ops.Alias(name, (x,), self._shape(x), role=role))
+        return self._record(ops.Scale(name, (x,), self._shape(x), factor, role=role))
 
     def alias(self, name: str, x: str) -> str:
         return self._record(ops.Alias(name, (x,), self._shape(x)))
 
     def _record(self, op: ops.Op) -> str:
         assert op.name not in self._ops, f"two values are named {op.name}"
-        self._ops[op.name] = op
+        self._ops[op.name] = replace(op, block=self.block)
         return op.name
 
     def _shape(self, x: str) -> tuple[int, ...]:
