@@ -1,1 +1,1 @@
-"""Benchmarks: nextoken beside other engines on the same model and threads. See docs/benchmarks.md."""
+"""Benchmarks: nextoken beside other engines on the same model and threads. See docs/internals/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""Time nextoken beside other engines, in turns, on the same model and threads. See docs/benchmarks.md."""
+"""Time nextoken beside other engines, in turns, on the same model and threads. See docs/internals/benchmarks.md."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
+from bench.cells import cells
 from bench.field import IK, LLAMA, OPENVINO, TRANSFORMERS, Field
 from bench.rows import ROWS
 from bench.samples import FORMATS, PEER_FORMAT, Log, peer_format
@@ -110,7 +111,7 @@ def main() -> None:
         failures = run(options, log)
     except KeyboardInterrupt:
         failures = ["the rest: interrupted"]
-    print(tables(log.samples))
+    print(tables(cells(log.samples)))
     if failures:
         sys.exit("Not measured:\n  " + "\n  ".join(failures))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from bench.cells import MEAN_OF_TASKS, Cell, grouped
+from bench.cells import FASTEST, MEAN_OF_TASKS, Cell, grouped
 from bench.field import PEERS
 from bench.samples import OURS
 from bench.stats import figure
@@ -20,17 +20,23 @@ MARGIN, LABELS, PANEL, LONGEST_BAR, LINE = 16, 100, 250, 132, 19
 INK, ACCENT, MUTED = "#1f2328", "#0b63ce", "#a5aeb8"
 
 
-def chart(found: Sequence[Cell], precision: str, caption: str) -> str:
+def headline_cells(found: Sequence[Cell], precision: str) -> list[Cell]:
     """Only models that have several of the kinds of work are shown, unless none has."""
-    shown = [cell for cell in found if cell.precision == precision and (cell.row, cell.measure) in WORK and cell.peers]
+    shown = [cell for cell in found if cell.precision == precision and (cell.row, cell.measure) in WORK and cell.ratios]
     rows_of = {model: {cell.row for cell in own} for model, own in grouped(shown, lambda cell: cell.model).items()}
     models = [model for model, rows in rows_of.items() if len(rows) > 1] or list(rows_of)
+    return [cell for cell in shown if cell.model in models]
+
+
+def chart(found: Sequence[Cell], precision: str, caption: str) -> str:
+    shown = headline_cells(found, precision)
+    models = list(grouped(shown, lambda cell: cell.model))
     left = {model: MARGIN + LABELS + PANEL * column for column, model in enumerate(models)}
     title = f"Tokens a second at {precision} (× the fastest peer). {caption}"
     parts = [_text(MARGIN, 24, title), *(_text(x, 52, short(model), bold=True) for model, x in left.items())]
     y = 58
     for work, heading in WORK.items():
-        panels = [cell for cell in shown if (cell.row, cell.measure) == work and cell.model in left]
+        panels = [cell for cell in shown if (cell.row, cell.measure) == work]
         if not panels:
             continue
         engines = [OURS, *(peer for peer in PEERS if any(peer in cell.peers for cell in panels))]
@@ -55,7 +61,7 @@ def _bars(cell: Cell, engines: list[str], x: float, y: float) -> Iterator[str]:
         if engine in rates:
             ours, baseline = engine == OURS, y + LINE * line
             length, colour = LONGEST_BAR * rates[engine] / max(rates.values()), ACCENT if ours else MUTED
-            label = figure(rates[engine]) + (f" ({cell.ratio():.1f}×)" if ours else "")
+            label = figure(rates[engine]) + (f" ({cell.ratios[FASTEST]:.2f}×)" if ours else "")
             yield f'<rect x="{x}" y="{baseline - 11}" width="{length:.1f}" height="13" fill="{colour}"/>'
             yield _text(x + length + 5, baseline, label, bold=ours)
 

@@ -2,12 +2,13 @@
 
 import argparse
 import time
+from statistics import median
 from urllib.parse import urlencode
 
 from playwright.sync_api import Browser, Page
 
 from bench.browser import chromium, explorer
-from bench.stats import figure, markdown_table, summarise
+from bench.stats import figure, markdown_table
 from nextoken.checkpoint import open_checkpoint
 from nextoken.model import DEFAULT_MODEL
 
@@ -91,8 +92,7 @@ def main() -> None:
             page.goto(f"{address}#{urlencode({'text': text})}")
             times = interactions(page, options.rounds)
     times = {"from the command to a usable page": [ms for ms, _ in starts[1:] or starts]} | times
-    summaries = {name: summarise(values) for name, values in times.items()}
-    rows = [[name, figure(one.median), figure(one.high), str(one.count)] for name, one in summaries.items()]
+    rows = [[name, figure(median(ms)), figure(max(ms)), str(len(ms))] for name, ms in times.items()]
     print(markdown_table(["ms", "median", "slowest", "count"], rows))
     print(f"\nThe prompt has {len(tokenizer.encode(text))} tokens. The page's files take {starts[0][1] / 1000:.0f} kB.")
 

@@ -1,4 +1,4 @@
-"""The field: who competes on one model and weight format, with which settings, and where results go."""
+"""The engines that compete on one model and weight format, with which settings, and where results go."""
 
 import shlex
 import sys
@@ -17,7 +17,7 @@ from bench.stats import figure, turns
 from bench.subject import Subject, UnavailableError, read_prose
 
 LLAMA, IK, OPENVINO, TRANSFORMERS = PEERS = ("llama.cpp", "ik_llama.cpp", "openvino", "transformers")
-PLAIN = "plain"  # the variant of nextoken with speculation off, in rows about its default
+PLAIN = "plain"  # the variant of nextoken with speculative decoding off, in rows about its default
 
 
 @dataclass

@@ -1,7 +1,8 @@
-"""The results file: JSON Lines, one line for each run and one for each measurement, written as they are taken."""
+"""The samples file: JSON Lines, one line for each run and one for each measurement, written as they are taken."""
 
 import json
 import platform
+import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -30,13 +31,14 @@ class Sample:
 
 
 class Log:
-    """Appends one run to a results file."""
+    """Appends one run to a samples file."""
 
     def __init__(self, path: Path, threads: int) -> None:
         self.path = path
         self.run = datetime.now(UTC).isoformat(timespec="milliseconds")
         self.samples: list[Sample] = []
-        self._append({"run": self.run, "processor": processor(), "threads": threads, "arguments": sys.argv[1:]})
+        machine = {"processor": processor(), "threads": threads}
+        self._append({"run": self.run, **machine, "commit": commit(), "arguments": sys.argv[1:]})
 
     def add(self, sample: Sample) -> None:
         self.samples.append(sample)
@@ -48,9 +50,18 @@ class Log:
 
 
 def read(path: Path) -> tuple[list[dict], list[Sample]]:
-    """The runs that a results file describes, and its samples."""
+    """The runs that a samples file describes, and its samples."""
     records = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
     return [r for r in records if "measure" not in r], [Sample(**r) for r in records if "measure" in r]
+
+
+def commit() -> str | None:
+    """The checkout's commit, which ends in -dirty if files have changed since. None outside git."""
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 def processor() -> str:

@@ -14,22 +14,19 @@ class Summary:
     """Repeated measurements of one quantity."""
 
     median: float
-    low: float
-    high: float
-    count: int
-
-    @property
-    def spread(self) -> float:
-        """Half the range, as a share of the median."""
-        return (self.high - self.low) / 2 / abs(self.median) if self.median else 0.0
+    spread: float | None = None  # half the range, as a share of the median; None for a single measurement
 
     def __str__(self) -> str:
-        return figure(self.median) + (f" ±{self.spread:.0%}" if self.count > 1 else "")
+        return figure(self.median) + ("" if self.spread is None else f" ±{self.spread:.0%}")
 
 
-def summarise(values: Iterable[float]) -> Summary:
-    ordered = sorted(values)
-    return Summary(statistics.median(ordered), ordered[0], ordered[-1], len(ordered))
+def summarise(*runs: Sequence[float]) -> Summary:
+    """The median of the runs' medians, so that each run counts once, and the spread of all their values."""
+    median = statistics.median(map(statistics.median, runs))
+    values = [value for run in runs for value in run]
+    if len(values) == 1:
+        return Summary(median)
+    return Summary(median, (max(values) - min(values)) / 2 / abs(median) if median else 0.0)
 
 
 def figure(value: float) -> str:

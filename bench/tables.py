@@ -1,8 +1,8 @@
-"""Samples as Markdown tables."""
+"""Cells as Markdown tables."""
 
 from collections.abc import Iterator, Sequence
 
-from bench.cells import TASK, Cell, cells, grouped
+from bench.cells import FASTEST, TASK, Cell, grouped
 from bench.field import LLAMA, PEERS
 from bench.samples import OURS, Sample
 from bench.stats import markdown_table, summarise
@@ -10,7 +10,7 @@ from bench.stats import markdown_table, summarise
 TITLES = {
     "speed": "Prefill and plain decode, tokens a second",
     "replies": "Decode of real replies, tokens a second",
-    "speculation": "Speculation on over speculation off",
+    "speculation": "Speculative decoding, on over off",
     "depth": "Long contexts, tokens a second",
     "batch": "Batches, tokens a second in all",
     "avx2": "With AVX-512 off, tokens a second",
@@ -22,9 +22,9 @@ TITLES = {
 NO_FIGURE = "–"
 
 
-def tables(samples: Sequence[Sample]) -> str:
-    by_row = grouped(cells(samples), lambda cell: cell.row)
-    sections = ([f"### {title}", *_tables_of(by_row[row])] for row, title in TITLES.items() if row in by_row)
+def tables(found: Sequence[Cell]) -> str:
+    by_row = grouped(found, lambda cell: cell.row)
+    sections = ([f"## {title}", *_tables_of(by_row[row])] for row, title in TITLES.items() if row in by_row)
     return "\n\n".join(part for section in sections for part in section)
 
 
@@ -41,19 +41,18 @@ def _tables_of(row: list[Cell]) -> Iterator[str]:
 
 def _comparison(group: list[Cell]) -> str:
     peers = [peer for peer in PEERS if any(peer in cell.peers for cell in group)]
-    against = {}
+    against = []
     if "%" not in group[0].measure:
-        against = {"× fastest peer": None} if len(peers) > 1 else {f"× {peers[0]}": None}
-        against |= {f"× {LLAMA}": LLAMA} if LLAMA in peers else {}
+        against = [FASTEST, *(peer for peer in peers if peer == LLAMA)] if len(peers) > 1 else peers
     if not group[0].measure.startswith(TASK):
         group = [cell for same in grouped(group, lambda cell: cell.measure).values() for cell in same]
     lines = [
         [cell.measure.removeprefix(TASK), short(cell.model), cell.precision, str(cell.ours)]
         + [str(cell.peers.get(peer, NO_FIGURE)) for peer in peers]
-        + [f"{ratio:.2f}" if (ratio := cell.ratio(peer)) is not None else NO_FIGURE for peer in against.values()]
+        + [f"{cell.ratios[peer]:.2f}" if peer in cell.ratios else NO_FIGURE for peer in against]
         for cell in group
     ]
-    return markdown_table(["", "model", "precision", OURS, *peers, *against], lines, labels=3)
+    return markdown_table(["", "model", "precision", OURS, *peers, *(f"× {peer}" for peer in against)], lines, labels=3)
 
 
 def _alone(group: list[Cell]) -> str:
@@ -68,7 +67,7 @@ def _alone(group: list[Cell]) -> str:
 def variants(samples: Sequence[Sample]) -> str:
     """Every variant of every engine over all runs: for choosing the peers' settings."""
     groups = grouped(samples, lambda s: (s.row, short(s.model), s.precision, s.measure, s.engine, s.variant))
-    lines = [[*key, str(summarise(s.value for s in groups[key]))] for key in sorted(groups)]
+    lines = [[*key, str(summarise([s.value for s in groups[key]]))] for key in sorted(groups)]
     return markdown_table(["row", "model", "precision", "measure", "engine", "variant", "median"], lines, labels=6)
 
 

@@ -1,4 +1,4 @@
-"""Time tracing and patching on GPT-2 beside TransformerLens, in float32 on the same threads. See docs/tracing.md."""
+"""Time tracing and patching on GPT-2 beside TransformerLens, in float32 on the same threads."""
 
 import argparse
 import os

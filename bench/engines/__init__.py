@@ -15,7 +15,7 @@ def fresh_ids(count: int) -> list[int]:
 
 
 def warm_up_ids() -> list[int]:
-    """A prompt that repeats itself, so that the reply to it sets off an engine's speculation too.
+    """A prompt that repeats itself, so that the reply warms up an engine's speculative decoding too.
 
     It is fixed: random ids can lead to half a character, which ik_llama.cpp's server answers with an error.
     """

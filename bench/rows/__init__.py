@@ -1,4 +1,4 @@
-"""The rows of the benchmark. Each is a function of a `Field`; docs/benchmarks.md gives the method of each."""
+"""The rows of the benchmark. Each is a function of a `Field`; docs/internals/benchmarks.md has the method."""
 
 from bench.rows import footprint, quality, replies, throughput
 

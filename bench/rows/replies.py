@@ -16,7 +16,7 @@ def replies(field: Field) -> None:
 
 
 def speculation(field: Field) -> None:
-    """nextoken alone, with speculation on and off: cheap enough for many prompts."""
+    """nextoken alone, with speculative decoding on and off: cheap enough for many prompts."""
     _compare(field, with_peers=False)
 
 

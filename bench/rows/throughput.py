@@ -1,4 +1,4 @@
-"""Tokens a second with speculation off: prefill and decode, long contexts, batches, AVX2, a busy neighbour."""
+"""Tokens a second with speculative decoding off: prefill, decode, long contexts, batches, AVX2, a busy neighbour."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ from functools import cache
 from bench.engines.process import Worker
 from bench.field import LLAMA, Contender, Field
 from bench.samples import OURS
-from nextoken.backends.cpu.roofline import Gauge
+from nextoken.backends.cpu.roofline import RooflineBenchmark
 
 BATCH_CONTEXT = 128
 CACHE_BYTES = 4 << 30  # by default an idle prefix as long as these would be dropped, and read again each round
@@ -17,13 +17,13 @@ IDLE_SECONDS = 1.0
 
 
 def speed(field: Field) -> None:
-    """Prefill and decode. The machine's ceilings are measured just before each of nextoken's turns."""
+    """Prefill and decode. The machine's roofline is measured just before each of nextoken's turns."""
     options = field.options
     contenders = _warmed(field, field.ours(speculate=False) + field.peers("speed"))
     for contender in field.turns(contenders, options.rounds):
         with field.attempt(contender):
             if contender.engine == OURS:
-                field.record(contender, _beside_ceilings(field, contender))
+                field.record(contender, _beside_roofline(field, contender))
             else:
                 field.record(contender, contender.adapter.speed(options.prompt_tokens, options.new_tokens))
 
@@ -37,17 +37,17 @@ def _warmed(field: Field, contenders: list[Contender]) -> list[Contender]:
     return contenders
 
 
-_gauge = cache(Gauge)
+_roofline_benchmark = cache(RooflineBenchmark)
 
 
-def _beside_ceilings(field: Field, ours: Contender) -> dict[str, float]:
-    ceilings = _gauge(field.options.threads).measure()
+def _beside_roofline(field: Field, ours: Contender) -> dict[str, float]:
+    roofline = _roofline_benchmark(field.options.threads).measure()
     rates = ours.adapter.speed(field.options.prompt_tokens, field.options.new_tokens)
     info = ours.adapter.info()
-    operations = ceilings.float32 if field.kind == "BF16" else ceilings.int8
+    operations = roofline.float32 if field.kind == "BF16" else roofline.int8
     return rates | {
-        "bandwidth, GB/s": ceilings.bandwidth / 1e9,
-        "decode, % of bandwidth": 100 * rates["decode"] * info["step_bytes"] / ceilings.bandwidth,
+        "bandwidth, GB/s": roofline.bandwidth / 1e9,
+        "decode, % of bandwidth": 100 * rates["decode"] * info["step_bytes"] / roofline.bandwidth,
         "arithmetic, Gop/s": operations / 1e9,
         "prefill, % of arithmetic": 100 * rates["prefill"] * info["token_operations"] / operations,
     }

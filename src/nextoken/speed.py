@@ -1,12 +1,12 @@
-"""How fast a loaded model runs on this machine, and how fast the machine would allow."""
+"""How fast a loaded model runs on this machine, beside the machine's roofline."""
 
 import random
 from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from nextoken.backends.cpu.roofline import Gauge
-from nextoken.engine.builder import whole_number
+from nextoken.backends.cpu.roofline import RooflineBenchmark
+from nextoken.engine.checks import whole_number
 from nextoken.errors import OptionError
 from nextoken.model import Model
 
@@ -18,7 +18,7 @@ class Rate:
     median: float
     low: float
     high: float
-    ceiling: float | None  # None off the cpu back end
+    ceiling: float | None  # the roofline's bound on this rate; None off the cpu back end
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Speed:
     prefill: Rate
     decode: Rate
     bandwidth: float | None  # bytes a second from memory
-    arithmetic: float | None  # operations a second, of the kind that the model's products use
+    arithmetic: float | None  # operations a second, of the kind that the model's matmuls use
 
 
 def prefill_rate(model: Model, tokens: int) -> float:
@@ -54,19 +54,19 @@ def measure_speed(model: Model, prompt_tokens: int = 512, new_tokens: int = 64, 
     Both limits are measured in every round, since they change with whatever else the machine is doing.
     """
     if model.engine.speculation:
-        raise OptionError("Speculation would hide the speed of a plain step. Load the model with speculate=False.")
+        raise OptionError("Speculative decoding hides the speed of a plain step. Load the model with speculate=False.")
     room = max(model.context - 1, 1)
     prompt_tokens = min(whole_number("prompt_tokens", prompt_tokens, 1), room)
     new_tokens = min(whole_number("new_tokens", new_tokens, 1), room)
     rounds = whole_number("rounds", rounds, 1)
     prefill_rate(model, prompt_tokens)  # the first touch of weights and buffers is not counted
     info = model.info()
-    gauge = Gauge(info["threads"]) if model.engine.backend.name == "cpu" else None
+    benchmark = RooflineBenchmark(info["threads"]) if model.engine.backend.name == "cpu" else None
     prefills, decodes, limits = [], [], []
     for _ in range(rounds):
-        if gauge:
-            ceilings = gauge.measure()
-            limits.append((ceilings.bandwidth, ceilings.float32 if model.precision == "exact" else ceilings.int8))
+        if benchmark:
+            roofline = benchmark.measure()
+            limits.append((roofline.bandwidth, roofline.float32 if model.precision == "exact" else roofline.int8))
         prefills.append(prefill_rate(model, prompt_tokens))
         decodes.append(decode_rate(model, new_tokens))
     bandwidth, arithmetic = map(median, zip(*limits, strict=True)) if limits else (None, None)

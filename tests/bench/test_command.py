@@ -15,7 +15,7 @@ from nextoken import speed
 SMALL = ("-m", "toy", "--prompt-tokens", 40, "--new-tokens", 8, "--rounds", 1)
 
 
-def test_rates_and_ceilings_follow_from_the_clock_and_the_model(capsys, monkeypatch):
+def test_rates_and_the_roofline_follow_from_the_clock_and_the_model(capsys, monkeypatch):
     monkeypatch.setattr(speed, "perf_counter", itertools.count(step=0.5).__next__)
     result = run_cli(capsys, "bench", *SMALL, "--backend", "cpu", "--json").json
     info = nextoken.load("toy", backend="cpu").info()
@@ -24,10 +24,10 @@ def test_rates_and_ceilings_follow_from_the_clock_and_the_model(capsys, monkeypa
     assert result["decode"]["ceiling"] == pytest.approx(result["bandwidth"] / info["step_bytes"])
 
 
-def test_lengths_fit_the_context_and_only_the_cpu_has_ceilings(capsys):
+def test_lengths_fit_the_context_and_only_the_cpu_has_a_roofline(capsys):
     run = run_cli(capsys, "bench", *SMALL, "--backend", "reference", "--context", 16)
     assert [line.split()[:2] for line in run.out.splitlines()[-2:]] == [["prefill", "15"], ["decode", "8"]]
-    assert "ceiling" not in run.out
+    assert "roofline" not in run.out
 
 
 def test_a_speculating_model_is_refused():

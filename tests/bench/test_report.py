@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from bench.cells import MEAN_OF_TASKS, cells
+from bench.cells import FASTEST, MEAN_OF_TASKS, cells
 from bench.chart import chart
 from bench.divergence import divergence, write_baseline
 from bench.rows.replies import looping_tokens
@@ -32,19 +32,29 @@ def test_the_ratio_is_to_the_best_variant_of_the_fastest_peer():
     taken = samples("nextoken", 300) + samples("nextoken", 900, variant="plain") + samples("llama.cpp", 100)
     taken += samples("ik_llama.cpp", 120, 500, 110, variant="a") + samples("ik_llama.cpp", 150, variant="b")
     (cell,) = cells(taken)
-    assert (cell.ratio(), cell.ratio("llama.cpp")) == (2, 3)
-    assert tables(taken).splitlines()[-1].replace(" ", "") == "|decode|m|q8|300|100|150|2.00|3.00|"
+    assert cell.ratios == {FASTEST: 2, "ik_llama.cpp": 2, "llama.cpp": 3}
+    assert tables([cell]).splitlines()[-1].replace(" ", "") == "|decode|m|q8|300|100|150|2.00|3.00|"
 
 
 def test_a_shorter_time_is_a_ratio_above_one():
     where = {"row": "start", "measure": "first token, s"}
     (cell,) = cells(samples("nextoken", 0.5, **where) + samples("transformers", 4, **where))
-    assert cell.ratio() == 8
+    assert cell.ratios[FASTEST] == 8
 
 
-def test_the_last_run_counts_and_timed_ratios_never_mix_runs():
-    (cell,) = cells(samples("nextoken", 1) + samples("llama.cpp", 1) + samples("nextoken", 2, run="2"))
-    assert (cell.ours.median, cell.peers) == (2, {})
+def test_a_figure_is_the_median_of_all_runs_and_each_counts_once():
+    taken = samples("nextoken", 100, 100, 100, 100) + samples("nextoken", 200, run="2")
+    (cell,) = cells(taken + samples("nextoken", 500, run="3"))
+    assert str(cell.ours) == "200 ±100%"
+
+
+def test_only_untimed_ratios_mix_runs():
+    def ratio(row):
+        taken = samples("nextoken", 2, row=row) + samples("llama.cpp", 1, row=row)
+        (cell,) = cells(taken + samples("nextoken", 10, run="2", row=row))
+        return cell.ratios["llama.cpp"]
+
+    assert (ratio("speed"), ratio("quality")) == (2, 6)
 
 
 def test_a_peer_takes_its_better_variant_task_by_task():

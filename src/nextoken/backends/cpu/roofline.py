@@ -1,4 +1,4 @@
-"""What this machine can do at best: the limits that prefill and decoding are measured against."""
+"""Measure this machine's roofline: the memory bandwidth that bounds decode and the arithmetic that bounds prefill."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ MULTIPLICATIONS = 96 * 10**6
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class Roofline:
     bandwidth: float  # bytes a second, read from memory
     float32: float  # operations a second; a multiply-add is two
     int8: float
 
 
-class Gauge:
-    """It keeps its memory between readings: in a virtual machine, giving back so much slows whatever is timed next."""
+class RooflineBenchmark:
+    """Keeps its buffer between measurements: in a virtual machine, freeing so much slows whatever is timed next."""
 
     def __init__(self, threads: int | None = None) -> None:
         self._threads, self._isa = threads or default_threads(), choose()
@@ -35,11 +35,11 @@ class Gauge:
         self._data = reserve(share * self._threads).reshape(self._threads, 1, share)
         self._data[..., ::4096] = 1  # untouched pages would all be one page of zeros
 
-    def measure(self) -> Ceilings:
+    def measure(self) -> Roofline:
         reading = self._best_time(kernels.read(), self._data.shape[-1])
         floats, integers = (self._best_time(kernels.multiply(kind), MULTIPLICATIONS) for kind in (False, True))
         operations = 2 * LANES * MULTIPLICATIONS * self._threads
-        return Ceilings(self._data.nbytes / reading, operations / floats, 4 * operations / integers)
+        return Roofline(self._data.nbytes / reading, operations / floats, 4 * operations / integers)
 
     def _best_time(self, kernel: Kernel, columns: int) -> float:
         together = Barrier(self._threads)

@@ -1,4 +1,4 @@
-"""nextoken bench"""
+"""nextoken bench: prefill and decode rates beside the roofline."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -18,9 +18,9 @@ def bench(
     rounds: Annotated[int, typer.Option(help="How many times to measure; the median is shown.", min=1)] = 3,
     json: Json = False,
 ) -> None:
-    """Time prefill and decode on this machine, beside the most that its processor and memory allow.
+    """Time prefill and decode on this machine, beside its roofline: the most that processor and memory allow.
 
-    Speculation is off, so real replies often come faster than the decode figure.
+    Speculative decoding is off, so real replies often come faster than the decode figure.
     """
     loaded = model.load(no_speculate=True)
     speed, info = measure_speed(loaded, prompt_tokens, new_tokens, rounds), loaded.info()
@@ -31,7 +31,7 @@ def bench(
         return
     threads = f", threads: {info['threads']}" if "threads" in info else ""
     write(f"{harmless(loaded.name)}, {loaded.precision} on {backend}{threads}\n\n")
-    rows = table("", "tokens", "tokens/s", "range", *(["ceiling", "reached", ""] if speed.bandwidth else []))
+    rows = table("", "tokens", "tokens/s", "range", *(["roofline", "reached", ""] if speed.bandwidth else []))
     rows.add_row("prefill", f"{speed.prompt_tokens:,}", *_cells(speed.prefill))
     rows.add_row("decode", f"{speed.new_tokens:,}", *_cells(speed.decode))
     show(rows)
