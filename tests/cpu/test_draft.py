@@ -10,7 +10,7 @@ from nextoken.system import memory
 
 
 def decode(model, tokens):
-    """One step for each token, since a sampled reply this hot is never guessed. Then let the background finish."""
+    """One step for each token, since a sampled reply this hot is never drafted for. Then let the background finish."""
     for turn in range(tokens // 10):
         model.generate(ids(5), max_tokens=12, ignore_end=True, temperature=50, top_k=0, seed=turn)
         for thread in threading.enumerate():

@@ -19,7 +19,7 @@ COUNTS = [*range(1, 15), 25, 96, 97]  # every register tile, and either side of 
 SPECIALS = [np.nan, np.inf, -np.inf]
 
 
-def check_product(rig, name, tolerance):
+def check_matmul(rig, name, tolerance):
     """It is right for a long step, and a token's result is the same to the bit in any shorter one."""
     whole = rig.run()[name]
     rig.check(name, tolerance=tolerance)
@@ -44,10 +44,10 @@ def on_the_grid(width):
         ("bfloat16", 17, 7),
     ],
 )
-def test_dense_product_and_lookup(dtype, rows, width):
+def test_dense_matmul_and_embedding(dtype, rows, width):
     rig, weight = Rig(TOKENS), dense(rows, width, dtype)
-    rig.product("y", rig.given("x", normal(TOKENS, width)), weight, bias=True)
-    check_product(rig.open(), "y", 3e-6 if rows > 1 else 1e-4)
+    rig.matmul("y", rig.given("x", normal(TOKENS, width)), weight, bias=True)
+    check_matmul(rig.open(), "y", 3e-6 if rows > 1 else 1e-4)
     assert_same_bits(rig.backend.weight("y"), weight.floats())
     assert_same_bits(rig.backend.weight("y", rows - 1), weight.floats(rows - 1))
 
@@ -56,38 +56,38 @@ def test_dense_product_and_lookup(dtype, rows, width):
 def test_every_float16_is_widened_exactly():
     halves = np.resize(np.arange(1 << 16, dtype=np.uint16), (656, 100)).view(np.float16)
     rig = Rig(1)
-    rig.product("y", rig.given("x", normal(1, 100)), Tensor.holding(halves))
+    rig.matmul("y", rig.given("x", normal(1, 100)), Tensor.holding(halves))
     np.testing.assert_array_equal(rig.open().backend.weight("y"), halves.astype(np.float32))
 
 
 @pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
-def test_quantised_product_and_lookup(grid):
+def test_quantized_matmul_and_embedding(grid):
     width = 512 if grid.span else 96
     rig, weight = Rig(TOKENS), coded(45, width, grid)
-    rig.product("y", rig.given("x", on_the_grid(width)), weight)
+    rig.matmul("y", rig.given("x", on_the_grid(width)), weight)
     assert_near(rig.open("q8").backend.weight("y"), weight.floats(), 2e-7)
-    check_product(rig, "y", 5e-6)
+    check_matmul(rig, "y", 5e-6)
 
 
 @pytest.mark.parametrize(("precision", "width", "loss"), [("q8", 20, 0.02), ("q8", 576, 0.02), ("q4", 100, 0.25)])
-def test_product_of_rounded_weights(monkeypatch, precision, width, loss):
+def test_matmul_of_weights_quantized_at_load(monkeypatch, precision, width, loss):
     monkeypatch.setattr("nextoken.quant.calibration.Calibration.run", lambda _: None)  # it needs a whole model
     rig, weight = Rig(TOKENS), dense(77, width)
-    rig.product("y", rig.given("x", normal(TOKENS, width) * 10.0 ** (3 * normal(TOKENS, 1))), weight, bias=False)
-    check_product(rig.open(precision), "y", 0.02)
+    rig.matmul("y", rig.given("x", normal(TOKENS, width) * 10.0 ** (3 * normal(TOKENS, 1))), weight, bias=False)
+    check_matmul(rig.open(precision), "y", 0.02)
     assert_near(rig.backend.weight("y"), weight.floats(), loss)
 
 
 @pytest.mark.parametrize(
     ("precision", "weight"),
     [("exact", dense(45, 20)), ("q8", dense(45, 20)), ("q8", coded(45, 96, GRIDS["Q4_1"]))],
-    ids=["dense", "rounded", "with a minimum"],
+    ids=["dense", "quantized", "with a minimum"],
 )
-def test_a_product_passes_on_nan_and_infinity_in_their_own_tokens(precision, weight):
+def test_a_matmul_passes_on_nan_and_infinity_in_their_own_tokens(precision, weight):
     x = normal(6, weight.shape[1])
     x[:3, -1], x[3] = SPECIALS, 0
     rig = Rig(6)
-    rig.product("y", rig.given("x", x), weight)
+    rig.matmul("y", rig.given("x", x), weight)
     y = rig.open(precision).run()["y"]
     assert not np.isfinite(y[:3]).any()
     assert np.abs(y[3]).max() < 1e-20
@@ -117,7 +117,7 @@ def test_norm(shape, norm):
 
 
 @pytest.mark.parametrize(("width", "turned"), [(8, 8), (20, 6), (72, 36), (256, 256)])
-def test_rotation(width, turned):
+def test_rope(width, turned):
     rig = Rig(300)
     rig.rotate("y", rig.given("x", normal(300, 3, width)), scaled(geometric(1e4, turned), 2.0, gain=1.2))
     rig.open()
@@ -155,7 +155,7 @@ ATTENTIONS = [  # the window is not compiled in, so each kernel is tried with se
     Attention(heads=7, kv_heads=1, head_width=72, scale=0.2),
     Attention(heads=2, kv_heads=2, head_width=256, scale=0.1),
 ]
-CUTS = [0, 1, 2, 63, 64, 65, 128, 250, 255, 256, 257, 259, 275, 505, 520, 521]  # around pages and segments
+CUTS = [0, 1, 2, 63, 64, 65, 128, 250, 255, 256, 257, 259, 275, 505, 520, 521]  # around pages and partitions
 
 
 def attention_inputs(spec, positions):

@@ -43,7 +43,7 @@ def kernels():
             load(name, precision=precision).generate(ids(3), max_tokens=1)
         rig = Rig(1)
         for weight in (dense(33, 100, "float16"), coded(45, 512, GRIDS["Q5_K"])):
-            rig.product(str(weight.stored), rig.given(f"x {weight.stored}", normal(1, weight.shape[1])), weight)
+            rig.matmul(str(weight.stored), rig.given(f"x {weight.stored}", normal(1, weight.shape[1])), weight)
         x = rig.given("x", normal(1, 8))
         for function in ACTIVATIONS:
             rig.activate(function, x, function)

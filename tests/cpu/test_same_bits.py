@@ -107,8 +107,8 @@ def test_a_tap_has_the_same_bits_alone_and_among_others(fresh):
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 3, "temperature": 0.2}], ids=["greedy", "seeded"])
-def test_speculation(fresh, options):
-    """The head is narrowed to five words, so that the reply repeats itself and lookups are made, right and wrong."""
+def test_speculative_decoding(fresh, options):
+    """The head is narrowed to five words, so that the reply repeats itself and n-grams are drafted, right and wrong."""
 
     def few_words(arrays):
         arrays["unembed" if "unembed" in arrays else "embed"][5:] *= 0.01

@@ -35,7 +35,7 @@ def test_idle_workers_sleep_and_wake_again():
     model, workers = started_by(used_model)
     assert len(workers) == 3
 
-    def switches():  # a thread that spins, yields or naps is either running or being switched
+    def switches():  # a thread that spins, yields or sleeps briefly is either running or being switched
         threads = [psutil.Process(worker.native_id) for worker in workers]
         return [thread.num_ctx_switches() if thread.status() == psutil.STATUS_SLEEPING else None for thread in threads]
 

@@ -51,7 +51,7 @@ def load(on_device, monkeypatch):
         yield opener
         return
     # The interpreter takes as long over a small program as over a large one, so it is given fewer.
-    monkeypatch.setattr(tiles, "SHARES", 2)
+    monkeypatch.setattr(tiles, "SPLITS", 2)
     monkeypatch.setattr(tiles, "PROGRAMS", 1)
     with interpreting():
         yield opener

@@ -56,6 +56,6 @@ def test_every_kernel_compiles_and_fits(folder, tiny, tmp_path):
     for kernel in exact:
         assert not re.search(r"mma\.|\.tf32", kernel.asm["ptx"])
     for kernel in half:
-        if kernel.name in ("product", "attend"):  # on the matrix units, with reads in flight meanwhile
+        if kernel.name in ("matmul", "attend"):  # on the tensor cores, with reads in flight meanwhile
             assert re.search(r"mma\S*\.bf16", kernel.asm["ptx"])
             assert "cp.async" in kernel.asm["ptx"]

@@ -1,4 +1,4 @@
-"""What the kernels compute, against transformers, the reference back end and the CPU's quantised weights."""
+"""What the kernels compute, against transformers, the reference back end and the CPU's quantized weights."""
 
 import gguf
 import numpy as np
@@ -32,7 +32,9 @@ def decoded_logits(model, prompt, count):
 def reference_with_weights_of(model):
     plan, backend = model.checkpoint.plan, model.engine.backend
     weights = Weights({name: Tensor.holding(backend.weight(name)) for name in plan.weights})
-    engine = Engine(ReferenceBackend(plan, weights, 1 << 24), plan, model.tokenizer, model.context, False, 0)
+    engine = Engine(
+        ReferenceBackend(plan, weights, model.context, 1 << 24), plan, model.tokenizer, model.context, False, 0
+    )
     return Model(model.checkpoint, engine)
 
 
@@ -59,7 +61,7 @@ def test_bf16_is_as_close_as_transformers_in_bfloat16(tiny, load, name):
 
 
 @pytest.mark.parametrize("source", ["q8", "q4", "Q4_1", "Q4_K", "Q5_K", "Q6_K"])
-def test_quantised_weights_are_the_cpus_and_are_applied(tiny, load, tmp_path, source):
+def test_quantized_weights_are_the_cpus_and_are_applied(tiny, load, tmp_path, source):
     path, precision = tiny("granite"), source
     if source.startswith("Q"):
         path, precision = write_gguf(tmp_path / "m.gguf", tiny("wide"), kind=gguf.GGMLQuantizationType[source]), None
@@ -110,7 +112,7 @@ def test_a_window_slides_over_pages_that_are_given_back(tiny, load):
     assert_close(steps, reference.logits(ids)[-5:])
 
 
-def test_chunks_company_and_a_reused_prefix_change_no_bit(tiny, load):
+def test_chunks_batch_mates_and_a_reused_prefix_change_no_bit(tiny, load):
     prompt, alone, crowded = random_ids(70), *(load(tiny("small"), precision="bf16") for _ in range(2))
     expected, _ = decoded_logits(alone, prompt, 3)
     np.testing.assert_array_equal(decoded_logits(alone, prompt, 3)[0], expected)

@@ -13,11 +13,11 @@ from bench import gpu
 from bench.shapes import write_checkpoint
 from nextoken.engine.stream import Stream
 
-ON_CARD = os.environ.get("NEXTOKEN_TEST_GPU") == "1"
-DEVICE, LENGTH, DECODED = ("cuda", 2300, 70) if ON_CARD else ("cpu", 12, 3)
+ON_DEVICE = os.environ.get("NEXTOKEN_TEST_GPU") == "1"
+DEVICE, LENGTH, DECODED = ("cuda", 2300, 70) if ON_DEVICE else ("cpu", 12, 3)
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 300, "head_dim": 16}
 STAND_IN = {"tiny": gpu.MODELS["SmolLM2-135M"] | TINY | {"num_attention_heads": 2, "num_key_value_heads": 1}}
-SHAPES = gpu.MODELS if ON_CARD else STAND_IN
+SHAPES = gpu.MODELS if ON_DEVICE else STAND_IN
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -56,7 +56,7 @@ def test_bf16_is_as_close_as_transformers_and_repeats_itself(folder, load):
     assert np.linalg.norm(logits - expected) <= np.linalg.norm(theirs(folder, ids, torch.bfloat16) - expected)
 
 
-@pytest.mark.skipif(ON_CARD, reason="on a device the benchmark itself is run next")
+@pytest.mark.skipif(ON_DEVICE, reason="on a device the benchmark itself is run next")
 def test_the_benchmark_runs(folder, load):
     peer = gpu.Transformers(folder, "cpu", lambda function: function)
     prompts = [[5, 6, 7], [8, 9, 10]]

@@ -73,7 +73,7 @@ def test_auto_stays_on_the_cpu_and_says_why():
     assert "untested on hardware" in info["gpu"]
 
 
-def test_a_missing_card_is_named(monkeypatch):
+def test_a_missing_device_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(OptionError, match=r"built without CUDA|no NVIDIA device"):
         nextoken.load("toy", backend="cuda")

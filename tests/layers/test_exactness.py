@@ -28,19 +28,19 @@ def run(model, **options):
     return finish(model, *start(model, **options))
 
 
-class Guesser:
-    """Stands in for the speculation: it knows the reply, and spoils its guesses from a different place each time."""
+class NoisyOracle:
+    """Stands in for the drafters: it knows the reply, and corrupts each draft from a different place."""
 
     def __init__(self, tokens):
         self._tokens, self._random = tokens, np.random.default_rng(0)
 
     def propose(self, batch, pool):
         (sequence, count), length = batch[0], len(batch[0][0].tokens)
-        guesses = self._tokens[length : min(length + self._random.integers(12), sequence.limit - 1)]
-        if sequence.computed + count < length or not pool.grow(sequence.table, length + len(guesses)):
+        draft = self._tokens[length : min(length + self._random.integers(12), sequence.limit - 1)]
+        if sequence.computed + count < length or not pool.grow(sequence.table, length + len(draft)):
             return {}
         right = self._random.integers(8)
-        return {sequence: guesses[:right] + [token ^ 1 for token in guesses[right:]]}
+        return {sequence: draft[:right] + [token ^ 1 for token in draft[right:]]}
 
     def learn(self, batch_size, tokens, seconds):
         pass
@@ -73,10 +73,10 @@ def test_every_way_of_running_gives_the_same_bits(tiny, kind, precision):
     assert all(rows for _, rows in mates)
 
     model = load()
-    model.engine.speculation = Guesser(alone.tokens)
-    guessed, rows = start(model)
-    check(finish(model, guessed, rows))
-    assert guessed.reply.drafted_tokens > NEW // 3
+    model.engine.speculation = NoisyOracle(alone.tokens)
+    drafted, rows = start(model)
+    check(finish(model, drafted, rows))
+    assert drafted.reply.drafted_tokens > NEW // 3
 
     model = load(speculate=True)
     model.warm()
@@ -92,11 +92,11 @@ def test_every_way_of_running_gives_the_same_bits(tiny, kind, precision):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_guesses_are_taken_back_on_the_reference_too(tiny, kind):
+def test_draft_tokens_are_rolled_back_on_the_reference_too(tiny, kind):
     model = nextoken.load(tiny(kind), backend="reference", speculate=False)
     alone, rows = start(model)
     expected = finish(model, alone, rows)
-    model.engine.speculation = Guesser(alone.tokens)
+    model.engine.speculation = NoisyOracle(alone.tokens)
     assert_close(run(model), expected)
 
 

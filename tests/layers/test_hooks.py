@@ -1,4 +1,4 @@
-"""The values inside the new layers can be read and replaced, and the probes work on models that have them."""
+"""Values inside recurrent and expert layers can be tapped and patched, and the probes work on such models."""
 
 import numpy as np
 import pytest

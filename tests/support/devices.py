@@ -144,7 +144,7 @@ def compiling(capability=90):
         def get_current_stream(self, device):
             return 0
 
-    class EmptyCard(HostDevice):
+    class ZeroedDevice(HostDevice):
         def empty(self, shape, dtype):
             return torch.zeros(shape, dtype=dtype)
 
@@ -157,6 +157,6 @@ def compiling(capability=90):
     with (
         replaced(triton.runtime.driver, "_active", Driver()),
         replaced(JITFunction, "run", run),
-        replaced(device, "Device", EmptyCard),
+        replaced(device, "Device", ZeroedDevice),
     ):
         yield compiled

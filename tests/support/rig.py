@@ -6,7 +6,7 @@ import numpy as np
 
 from nextoken.backends import open_backend
 from nextoken.backends.base import Segment
-from nextoken.backends.cache import PAGE
+from nextoken.backends.cache import pages_for
 from nextoken.backends.reference import evaluate
 from nextoken.graph import ops
 from nextoken.graph.plan import LOGITS
@@ -59,12 +59,12 @@ class Rig(Recorder):
         self.positions, self.tensors = positions, {}
 
     def given(self, name, rows):
-        """A value that holds `rows[position]`. Tables of positions are never rounded."""
+        """A value that holds `rows[position]`. Tables of positions are never quantized."""
         self.tensors[name] = Tensor.holding(np.ascontiguousarray(rows.reshape(self.positions, -1), np.float32))
         flat = self.embed(f"{name}.flat", name, self.positions, rows[0].size, by="position")
         return self._record(ops.Alias(name, (flat,), rows.shape[1:]))
 
-    def product(self, name, x, tensor, bias=False):
+    def matmul(self, name, x, tensor, bias=False):
         self.tensors[name] = tensor
         return self.linear(name, x, name, tensor.shape[:1], bias)
 
@@ -75,14 +75,14 @@ class Rig(Recorder):
 
     def open(self, precision="exact", threads=2):
         """A back end expects a head, so a small one is added."""
-        self.product(LOGITS, self.given("head.x", normal(self.positions, 8)), dense(1000, 8))
+        self.matmul(LOGITS, self.given("head.x", normal(self.positions, 8)), dense(1000, 8))
         plan = self.plan()
         for name, shape in plan.weights.items():
             self.tensors.setdefault(name, Tensor.holding(normal(*shape, seed=len(self.tensors))))
         options = {"backend": "cpu", "precision": precision, "threads": threads, "cache_bytes": 32 << 20}
         self.backend = open_backend(plan, Weights(self.tensors), self.positions, **options)
         self.tapped = replace(plan, taps=tuple(op.name for op in plan.ops if op.width))
-        self.pages = list(range(-(-self.positions // PAGE) * 2))[::-2]  # neither adjacent nor in order
+        self.pages = list(range(pages_for(self.positions) * 2))[::-2]  # neither adjacent nor in order
         return self
 
     def run(self, start=0, stop=None):

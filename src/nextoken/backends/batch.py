@@ -1,4 +1,4 @@
-"""A step's segments, checked and laid end to end. Kernels check no bounds, so every id and block is checked here."""
+"""A step's ragged batch, laid end to end. Kernels check no bounds, so every id and block is validated here."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,8 @@ class Batch:
         self.picked: list[int] = []  # the rows whose logits are wanted
         self.starts: list[tuple[int, int]] = []  # each segment's first row, and its first entry in the lists of pages
         self.blocks = pages, window_pages, states = list[int](), list[int](), list[int]()  # by kind
-        self.rows = self.reach = 0
+        self.rows = 0
+        self.max_length = 0  # of any sequence, after this step
         page_pool, window_pool, state_pool = cache.blocks
         for segment in segments:
             ids, stop, (own_pages, own_window_pages, own_states) = segment.ids, segment.stop, segment.blocks
@@ -33,7 +34,7 @@ class Batch:
                     raise PromptError(f"Recurrent layers can take back at most {MAX_DRAFT_TOKENS} draft tokens.")
             self.rows += len(ids)
             self.picked += range(self.rows - segment.outputs, self.rows)
-            self.reach = max(self.reach, stop)
+            self.max_length = max(self.max_length, stop)
 
 
 def _checked(blocks: Sequence[int], needed: int, number: int, what: str) -> Sequence[int]:

@@ -1,9 +1,10 @@
-"""The kinds of cache that a model can need, and how any back end shares its bytes among them."""
+"""The layout of the paged KV cache and of recurrent states: the kinds of block, and how memory is divided."""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from nextoken.arrays import ceil_div
 from nextoken.graph import ops
 from nextoken.graph.plan import Plan
 
@@ -36,7 +37,7 @@ def kind_of(op: ops.CacheOp | ops.Recurrence) -> Kind:
 
 
 def pages_for(positions: int) -> int:
-    return -(-positions // PAGE)
+    return ceil_div(positions, PAGE)
 
 
 def window_span(window: int) -> int:

@@ -1,4 +1,4 @@
-"""The specification of the operations that carry a state from one token to the next."""
+"""The reference for recurrent layers, in NumPy: a short convolution and the gated delta rule, a token at a time."""
 
 import numpy as np
 

@@ -1,10 +1,10 @@
-"""The `cpu` back end: packed weights, a cache, threads, and a program for each plan."""
+"""The `cpu` back end: packed weights, a KV cache, a thread pool, and a compiled program for each plan."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from nextoken.arrays import Floats
+from nextoken.arrays import Floats, round_up
 from nextoken.backends.base import Backend, Output, Segment
 from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
@@ -13,7 +13,6 @@ from nextoken.backends.cpu.compiler.lowering import Lowering
 from nextoken.backends.cpu.kernels import attention, experts
 from nextoken.backends.cpu.kernels.isa import Isa
 from nextoken.backends.cpu.kv_cache import KvCache
-from nextoken.backends.cpu.layouts import round_up
 from nextoken.backends.cpu.runtime.batch import BatchTables
 from nextoken.backends.cpu.runtime.program import Arena, Program
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool
@@ -23,7 +22,7 @@ from nextoken.graph.plan import LOGITS, Plan
 from nextoken.system.allocation import reserve
 
 STEP_WEIGHTS = 25 * 10**10  # tokens × weights in one step: about a second at most, so that Ctrl-C is heard
-PROGRAMS = 32
+MAX_PROGRAMS = 32
 
 
 class CpuBackend(Backend):
@@ -35,8 +34,8 @@ class CpuBackend(Backend):
         self.precision, self.store, self.cache, self.thread_pool, self.isa = precision, store, cache, thread_pool, isa
         self.layout, self.weight_bytes = cache.layout, store.memory.nbytes
         self._experts = [(store.matrices[op.weights[0]], op) for op in plan.ops if isinstance(op, ops.ExpertLinear)]
-        self._products = [store.matrices[op.weight] for op in plan.ops if isinstance(op, ops.Linear)]
-        tokens = STEP_WEIGHTS // sum(matrix.rows * matrix.width for matrix in self._products)
+        self._matmuls = [store.matrices[op.weight] for op in plan.ops if isinstance(op, ops.Linear)]
+        tokens = STEP_WEIGHTS // sum(matrix.rows * matrix.width for matrix in self._matmuls)
         self.chunk = min(max(round_up(tokens, 96), 96), 512)
         self._vocabulary = plan.named[LOGITS].width
 
@@ -54,12 +53,12 @@ class CpuBackend(Backend):
 
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, self._vocabulary, self.layout)
-        self.cache.reach(batch)
+        self.cache.commit(batch)
         program = self._programs[plan] = self._programs.pop(plan) if plan in self._programs else self._compile(plan)
         return program.run(self, segments, BatchTables(batch, self._span))
 
     def _compile(self, plan: Plan) -> Program:
-        if len(self._programs) >= PROGRAMS:
+        if len(self._programs) >= MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         workspace = Fixed(self._workspace.ctypes.data, 1, 0, len(self._workspace) // self.thread_pool.threads)
         return Program(Lowering(plan, self.store, self.cache, workspace), self.isa, self.thread_pool, self._arena)
@@ -81,6 +80,6 @@ class CpuBackend(Backend):
             "threads": self.thread_pool.threads,
             "weight_formats": ", ".join(f"{name} ({count})" for name, count in formats.most_common()),
             "cache_format": "int16" if self.cache.integers else "float32",
-            "step_bytes": sum(matrix.panels.nbytes for matrix in self._products)
+            "step_bytes": sum(matrix.panels.nbytes for matrix in self._matmuls)
             + sum(matrix.panels.nbytes * op.shape[0] for matrix, op in self._experts),
         }

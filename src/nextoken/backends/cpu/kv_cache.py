@@ -1,16 +1,16 @@
-"""The memory of the paged cache, and the tables of rotary angles. Both are backed only as far as they are used."""
+"""The paged KV cache in main memory, and the RoPE tables. Memory is committed only as far as it is used."""
 
 from typing import Literal
 
 import numpy as np
 
 from nextoken.architecture import Rotary
-from nextoken.arrays import Floats
+from nextoken.arrays import Floats, round_up
 from nextoken.backends.base import Segment
 from nextoken.backends.batch import Batch
 from nextoken.backends.cache import GONE, PAGE, CacheLayout, kind_of, pages_for
 from nextoken.backends.cpu.kernels.recurrent import state_bytes
-from nextoken.backends.cpu.layouts import HeadCache, round_up
+from nextoken.backends.cpu.layouts import HeadCache
 from nextoken.graph import ops, rope
 from nextoken.graph.plan import Plan
 from nextoken.system.allocation import Sparse
@@ -36,7 +36,7 @@ class KvCache:
         self.memories = [Sparse(*blocks) for blocks in layout.blocks]  # by kind
         rotaries = {op.rotary for op in plan.ops if isinstance(op, ops.Rotate)}
         self._angles = {rotary: Sparse(layout.context, 8 * len(rotary.frequencies)) for rotary in rotaries}
-        self._turned = 0
+        self._angles_ready = 0
 
     def head(self, op: ops.CacheOp) -> HeadCache:
         return HeadCache(op.attention.head_width, self.integers)
@@ -52,25 +52,23 @@ class KvCache:
     def angles(self, rotary: Rotary) -> int:
         return self._angles[rotary].address
 
-    def reach(self, batch: Batch) -> None:
-        """Have memory behind the batch's blocks, and the angles ready for its positions."""
+    def commit(self, batch: Batch) -> None:
+        """Commit memory for the batch's blocks, and compute the angles for its positions."""
         for memory, blocks in zip(self.memories, batch.blocks, strict=True):
             if blocks:
                 memory.reach(max(blocks) + 1)
-        if (positions := batch.reach) > self._turned:
-            start, stop = self._turned, min(round_up(positions, 4 * PAGE), self.layout.context)
+        if (positions := batch.max_length) > self._angles_ready:
+            start, stop = self._angles_ready, min(round_up(positions, 4 * PAGE), self.layout.context)
             for rotary, memory in self._angles.items():
                 memory.reach(stop)
                 table = memory.rows.view(np.float32).reshape(stop, 2, -1)
                 table[start:stop, 0], table[start:stop, 1] = rope.angles(rotary, np.arange(start, stop))
-            self._turned = stop
+            self._angles_ready = stop
 
     def kv_read(self, op: ops.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         head, heads, start = self.head(op), op.attention.kv_heads, self._offset(op)
-        memory, pages = (
-            self.memories[kind_of(op)].rows,
-            np.array(segment.blocks[kind_of(op)][: pages_for(segment.stop)]),
-        )
+        memory = self.memories[kind_of(op)].rows
+        pages = np.array(segment.blocks[kind_of(op)][: pages_for(segment.stop)])
         layer = memory[:, start : start + 2 * heads * head.block_bytes].reshape(len(memory), heads, 2, -1)
         blocks = layer[pages, :, int(part == "values")]
         blocks[pages == GONE] = 0

@@ -1,6 +1,6 @@
-"""The plan as Triton kernels on an NVIDIA device, replayed as CUDA graphs. Importing this package loads neither.
+"""The `cuda` back end: a plan as Triton kernels, replayed as CUDA graphs. Importing it loads neither torch nor Triton.
 
-plan → `lowering` (fused by `products`, sized by `tiles`) → `launches` → `program` (memory, graphs) → `device`.
+plan → `lowering` (fused by `fusion`, sized by `tiles`) → `launches` → `program` (memory, graphs) → `device`.
 """
 
 from importlib.util import find_spec
@@ -43,13 +43,13 @@ def open_cuda(
 
     from nextoken.backends.cuda import device
     from nextoken.backends.cuda.backend import CudaBackend
-    from nextoken.backends.cuda.cache import Cache
+    from nextoken.backends.cuda.kv_cache import KvCache
     from nextoken.backends.cuda.store import Store
 
     gpu = device.Device()
     with gpu.working("this model", "Choose precision q8 or q4, lower cache_bytes, or use backend='cpu'."):
         store = Store(gpu, plan, weights, precision, threads, progress)
-        return CudaBackend(gpu, plan, store, Cache(gpu, plan, store.dtype, context, cache_bytes))
+        return CudaBackend(gpu, plan, store, KvCache(gpu, plan, store.dtype, context, cache_bytes))
 
 
 def _installed() -> bool:

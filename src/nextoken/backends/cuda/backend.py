@@ -1,4 +1,4 @@
-"""The `cuda` back end: weights and a cache on the device, and a program for each plan and size of step."""
+"""The `cuda` back end's step: weights and a KV cache on the device, and a program for each plan and size of step."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -12,8 +12,8 @@ from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import BatchTables
-from nextoken.backends.cuda.cache import Cache, Part
 from nextoken.backends.cuda.device import Device
+from nextoken.backends.cuda.kv_cache import KvCache, Part
 from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.cuda.program import Program
 from nextoken.backends.cuda.store import Store
@@ -21,7 +21,7 @@ from nextoken.backends.host import by_segment
 from nextoken.graph import ops
 from nextoken.graph.plan import LOGITS, Plan
 
-PROGRAMS = 32
+MAX_PROGRAMS = 32
 PROGRAM_BYTES = 1 << 30  # what programs that are not running may keep
 
 
@@ -29,7 +29,7 @@ class CudaBackend(Backend):
     name = "cuda"
     chunk = 2048
 
-    def __init__(self, device: Device, plan: Plan, store: Store, cache: Cache) -> None:
+    def __init__(self, device: Device, plan: Plan, store: Store, cache: KvCache) -> None:
         self.device, self.store, self.cache = device, store, cache
         self.precision, self.weight_bytes = store.precision, store.size
         self.layout = cache.layout
@@ -50,18 +50,17 @@ class CudaBackend(Backend):
         batch = Batch(segments, self._vocabulary, self.layout)
         tables = BatchTables(batch, tiles.span(self.precision == "exact"))
         program = self._program(plan, segments[0].decode, tables.capacities)
-        taps = program.run(self, tables)
-        logits = program.logits(tables)
+        logits, taps = program.run(self, tables)
         if len(logits) > len(batch.picked):  # a patch or tap at the very end kept every row
             logits = logits[batch.picked]
         return list(map(Output, by_segment(self.device.fetch(logits), segments, picked=True), taps))
 
-    def _program(self, plan: Plan, replying: bool, capacities: tuple[int, ...]) -> Program:
-        programs, key = self._programs, (plan, replying, capacities)
+    def _program(self, plan: Plan, decode: bool, capacities: tuple[int, ...]) -> Program:
+        programs, key = self._programs, (plan, decode, capacities)
         if not (program := programs.pop(key, None)):
-            while len(programs) >= PROGRAMS or sum(it.size for it in programs.values()) > PROGRAM_BYTES:
+            while len(programs) >= MAX_PROGRAMS or sum(it.size for it in programs.values()) > PROGRAM_BYTES:
                 del programs[next(iter(programs))]
-            lowering = Lowering(plan, self.store, self.cache, replying)
+            lowering = Lowering(plan, self.store, self.cache, decode)
             try:
                 program = Program(self.device, lowering, capacities)
             except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""Every call that needs a real device: streams, pinned memory and graphs. The rest only needs tensors."""
+"""Every call that needs a real device: streams, pinned memory and CUDA graphs. The rest only needs tensors."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from nextoken.arrays import Array
 from nextoken.errors import CapacityError, OptionError
 from nextoken.system import memory
 
-OLDEST = (8, 0)  # the first compute capability with bfloat16 matrix units
+OLDEST = (8, 0)  # the first compute capability with bfloat16 tensor cores
 
 
 class Device:

@@ -1,4 +1,4 @@
-"""Which operations ride on a matrix product, and which products share a launch."""
+"""Kernel fusion: which operations go into a matmul's epilogue, and which matmuls share a launch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,12 +7,13 @@ import torch
 import triton.language as tl
 
 from nextoken.architecture import Activation, Rotary
-from nextoken.backends.cuda.cache import Cache
+from nextoken.arrays import ceil_div
 from nextoken.backends.cuda.kernels.arguments import Pages, Projection, Source, fixed
-from nextoken.backends.cuda.kernels.matmul import product
+from nextoken.backends.cuda.kernels.matmul import matmul
+from nextoken.backends.cuda.kv_cache import KvCache
 from nextoken.backends.cuda.launches import Buffer, Launch
 from nextoken.backends.cuda.store import Store
-from nextoken.backends.cuda.tiles import ProductTile
+from nextoken.backends.cuda.tiles import MatmulTile
 from nextoken.graph import ops
 
 Producer = Callable[[str], ops.Op]  # the operation that makes a value, looking through aliases
@@ -20,7 +21,7 @@ Producer = Callable[[str], ops.Op]  # the operation that makes a value, looking 
 
 @dataclass
 class Chain:
-    """A `Linear` and what follows it: the fields of `Projection`, before they have memory."""
+    """A `Linear` and its epilogue: the fields of `Projection`, before they have memory."""
 
     linear: ops.Linear
     activation: Activation | None = None
@@ -58,8 +59,8 @@ def chain_ending_in(op: ops.Op, producer: Producer) -> Chain | None:
 
 
 @dataclass
-class Share:
-    """A chain, with the buffers that it reads and writes."""
+class Member:
+    """One chain of a `FusedMatmul`, with the buffers that it reads and writes."""
 
     chain: Chain
     columns: int  # for each program
@@ -67,30 +68,30 @@ class Share:
     out: Buffer | None
     cache: Pages | None
     gain: torch.Tensor | None = None
-    prepared: Source | None = None  # for the product after the next norm
+    prepared: Source | None = None  # for the matmul after the next norm
 
     @property
     def programs(self) -> int:
-        return -(-self.chain.linear.width // (2 * self.columns if self.chain.rotary else self.columns))
+        return ceil_div(self.chain.linear.width, 2 * self.columns if self.chain.rotary else self.columns)
 
 
 @dataclass
-class Product:
+class FusedMatmul:
     """Projections of one source. It stays open to more of them until the whole plan is lowered."""
 
     source: Source
-    tile: ProductTile
-    shares: list[Share] = field(default_factory=list)
+    tile: MatmulTile
+    members: list[Member] = field(default_factory=list)
 
-    def add(self, chain: Chain, residual: Buffer | None, out: Buffer | None, cache: Pages | None) -> Share:
+    def add(self, chain: Chain, residual: Buffer | None, out: Buffer | None, cache: Pages | None) -> Member:
         columns = max(self.tile.columns // 2, 16) if chain.up or chain.rotary else self.tile.columns
-        self.shares.append(Share(chain, columns, residual, out, cache))
-        return self.shares[-1]
+        self.members.append(Member(chain, columns, residual, out, cache))
+        return self.members[-1]
 
-    def launch(self, store: Store, cache: Cache) -> Launch:
+    def launch(self, store: Store, cache: KvCache) -> Launch:
         projections, first = [], 0
-        for share in self.shares:
-            chain, prepared = share.chain, share.prepared
+        for member in self.members:
+            chain, prepared = member.chain, member.prepared
             projections.append(
                 Projection(
                     matrix=store.matrices[chain.linear.weight].matrix,
@@ -98,22 +99,22 @@ class Product:
                     up=store.matrices[chain.up.weight].matrix if chain.up else None,
                     up_bias=store.vector(chain.up.bias) if chain.up else None,
                     angles=cache.angles[chain.rotary] if chain.rotary else None,
-                    residual=share.residual,
-                    out=share.out,
-                    cache=share.cache,
-                    gain=share.gain,
+                    residual=member.residual,
+                    out=member.out,
+                    cache=member.cache,
+                    gain=member.gain,
                     gained=prepared.rows if prepared else None,
                     squares=prepared.squares if prepared else None,
                     **fixed(activation=chain.activation, factor=float(chain.factor), width=chain.linear.width),
                     **fixed(pairs=len(chain.rotary.frequencies) if chain.rotary else 0),
-                    **fixed(columns=share.columns, first=first, stop=first + share.programs),
+                    **fixed(columns=member.columns, first=first, stop=first + member.programs),
                 )
             )
-            first += share.programs
+            first += member.programs
         tile = self.tile
         constants = {"ROWS": tile.rows, "DEPTH": tile.depth, "DTYPE": operand_type(store)}
         constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
-        return Launch(product, self.source.rows.domain, tile.rows, (first,), (self.source, (*projections,)), constants)
+        return Launch(matmul, self.source.rows.domain, tile.rows, (first,), (self.source, (*projections,)), constants)
 
 
 def operand_type(store: Store) -> tl.dtype:

@@ -1,4 +1,4 @@
-"""What a plan is lowered to: kernel launches and work for NumPy, over buffers that have no memory yet."""
+"""What a plan is lowered to: kernel launches and host work, over buffers that have no memory yet."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nextoken.arrays import ceil_div
 from nextoken.backends.cuda.batch import Domain
 from nextoken.graph import ops
 
@@ -37,7 +38,7 @@ class Launch:
 
         def launch(counts: tuple[int, ...]) -> None:
             if count := counts[self.domain]:
-                self.kernel[(-(-count // self.rows), *self.across)](count, step, *arguments, **self.constants)
+                self.kernel[(ceil_div(count, self.rows), *self.across)](count, step, *arguments, **self.constants)
 
         return launch
 

@@ -1,4 +1,4 @@
-"""From a plan's operations to launches.
+"""Lowering: a plan's operations become Triton launches, or work for the host fallback.
 
 A value is computed when something asks for it, by the longest fused chain that ends in it. So a value inside a chain
 costs nothing unless it is tapped, and then it is computed again without disturbing the chain.
@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from nextoken.backends.cpu.layouts import ROTATION, round_up
+from nextoken.arrays import ceil_div, round_up
+from nextoken.backends.cpu.layouts import ROTATION
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import Domain
-from nextoken.backends.cuda.cache import Cache
-from nextoken.backends.cuda.fusion import Chain, Product, Share, chain_ending_in, operand_type
-from nextoken.backends.cuda.kernels import attention, rowwise, shared
+from nextoken.backends.cuda.fusion import Chain, FusedMatmul, Member, chain_ending_in, operand_type
+from nextoken.backends.cuda.kernels import attention, common, rowwise
 from nextoken.backends.cuda.kernels.arguments import Pages, Source, fixed
+from nextoken.backends.cuda.kv_cache import KvCache
 from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
 from nextoken.backends.cuda.store import Store
 from nextoken.backends.host import ON_HOST
@@ -23,38 +24,38 @@ from nextoken.graph.plan import LOGITS, Plan
 
 
 class Lowering:
-    def __init__(self, plan: Plan, store: Store, cache: Cache, replying: bool) -> None:
-        """With `replying`, every segment is a few tokens, and the logits of all are wanted."""
-        self.plan, self._store, self._cache, self._replying = plan, store, cache, replying
+    def __init__(self, plan: Plan, store: Store, cache: KvCache, decode: bool) -> None:
+        """With `decode`, every segment is a few tokens, and the logits of all are wanted."""
+        self.plan, self._store, self._cache, self._decode = plan, store, cache, decode
         self._exact = store.dtype == torch.float32
-        self._stages: list[Launch | HostWork | Product] = []
+        self._stages: list[Launch | HostWork | FusedMatmul] = []
         self._buffers: dict[tuple[str, torch.dtype], Buffer] = {}
         self._on_host: dict[str, HostWork] = {}
         self._written: set[str] = set()
         self._sources: dict[tuple[str, int], Source] = {}
-        self._writers: dict[Buffer, Share] = {}
-        self._open: dict[Buffer, Product] = {}  # by the rows that they read
-        picked = frozenset() if replying else plan.picked
+        self._writers: dict[Buffer, Member] = {}
+        self._open: dict[Buffer, FusedMatmul] = {}  # by the rows that they read
+        picked = frozenset() if decode else plan.picked
         self._domains = {op.name: Domain.PICKED if op.name in picked else Domain.TOKENS for op in plan.ops}
 
         for op in plan.ops:  # these need nothing, so they interrupt nothing if they go first
             if isinstance(op, ops.Given):
                 self._host(op)
-        multiplied = {op.inputs[0] for op in plan.ops if isinstance(op, ops.Linear)}
+        matmul_inputs = {op.inputs[0] for op in plan.ops if isinstance(op, ops.Linear)}
         for op in plan.ops:  # in order, which also keeps the recursion within one layer
             if isinstance(op, ON_HOST):
                 self._host(op)
             elif isinstance(op, ops.Attend):
-                self._value(op.name, store.dtype if op.name in multiplied else torch.float32)
+                self._value(op.name, store.dtype if op.name in matmul_inputs else torch.float32)
             elif op.name == LOGITS:
                 self.logits = self._value(op.name)
-                self._open.clear()  # what is only looked at joins no launch that the logits depend on
+                self._open.clear()  # what is only tapped joins no launch that the logits depend on
         self.taps = {name: self._anywhere(name) for name in plan.taps}
-        self.stages = [it.launch(store, cache) if isinstance(it, Product) else it for it in self._stages]
+        self.stages = [it.launch(store, cache) if isinstance(it, FusedMatmul) else it for it in self._stages]
 
     def _producer(self, name: str) -> ops.Op:
         op = self.plan.named[name]
-        renames = isinstance(op, ops.Alias) or (isinstance(op, ops.Pick) and self._replying)
+        renames = isinstance(op, ops.Alias) or (isinstance(op, ops.Pick) and self._decode)
         return self._producer(op.inputs[0]) if renames else op
 
     def _anywhere(self, name: str) -> Buffer | HostWork:
@@ -92,7 +93,9 @@ class Lowering:
             if isinstance(source, ops.Linear | ops.Rotate):
                 self._compute(source, None, pages)
             else:
-                self._rowwise(rowwise.place, source, self._value(source.name), None, None, pages, PAIRS=0, HEAD=0)
+                self._rowwise(
+                    rowwise.rope_and_write, source, self._value(source.name), None, None, pages, PAIRS=0, HEAD=0
+                )
         return pages
 
     def _compute(self, op: ops.Op, out: Buffer | None, pages: Pages | None) -> None:
@@ -101,13 +104,15 @@ class Lowering:
             return
         match op:
             case ops.Embed():
-                table, by = self._store.matrices[op.table], shared.ID if op.by == "id" else shared.POSITION
+                table, by = self._store.matrices[op.table], common.ID if op.by == "id" else common.POSITION
                 self._rowwise(rowwise.embed, op, table.matrix, table.balance, out, BY=by.value)
             case ops.NormScale() | ops.Normalise() | ops.Affine():
                 self._norm(op, out)
             case ops.Rotate():
                 arguments = self._value(op.inputs[0]), self._cache.angles[op.rotary], out, pages
-                self._rowwise(rowwise.place, op, *arguments, PAIRS=len(op.rotary.frequencies), HEAD=op.shape[-1])
+                self._rowwise(
+                    rowwise.rope_and_write, op, *arguments, PAIRS=len(op.rotary.frequencies), HEAD=op.shape[-1]
+                )
             case ops.Attend():
                 self._attend(op, out)
             case ops.Add() | ops.Multiply() | ops.Scale() | ops.Activate() | ops.Pick():
@@ -119,7 +124,7 @@ class Lowering:
 
     def _rowwise(self, kernel: Any, op: ops.Op, *arguments: Any, **constants: Any) -> None:
         constants |= {"WIDTH": op.width, "ROWS": 16, "COLUMNS": ROTATION}
-        across = (-(-op.width // ROTATION),)
+        across = (ceil_div(op.width, ROTATION),)
         self._stages.append(Launch(kernel, self._domains[op.name], 16, across, arguments, constants))
 
     def _norm_ending_in(self, op: ops.Op) -> list[ops.Op]:
@@ -149,15 +154,15 @@ class Lowering:
         source = self._source(linear.inputs[0], stored.balance)
         # Queries, keys and values share a launch. One that adds a residual may not run before that is written.
         shareable = not (residual or chain.up)
-        if not (shareable and (product := self._open.get(source.rows))):
+        if not (shareable and (fused := self._open.get(source.rows))):
             outputs = linear.width * (2 if chain.up else 1)
-            product = Product(source, tiles.product_tile(outputs, self._replying, self._exact, stored.quantised))
-            self._stages.append(product)
+            fused = FusedMatmul(source, tiles.matmul_tile(outputs, self._decode, self._exact, stored.quantised))
+            self._stages.append(fused)
             if shareable:
-                self._open[source.rows] = product
-        share = product.add(chain, residual, out, pages)
+                self._open[source.rows] = fused
+        member = fused.add(chain, residual, out, pages)
         if out and residual:
-            self._writers[out] = share
+            self._writers[out] = member
 
     def _source(self, name: str, balance: torch.Tensor | None) -> Source:
         op, dtype = self._producer(name), self._store.dtype
@@ -166,26 +171,26 @@ class Lowering:
         if balance is not None:
             plain = self._source(name, None)
             rows = Buffer(plain.rows.domain, round_up(op.width, ROTATION), dtype)
-            self._rowwise(rowwise.scramble, op, plain.rows, balance, rows)
+            self._rowwise(rowwise.hadamard, op, plain.rows, balance, rows)
             source = plain._replace(rows=rows, **fixed(width=rows.width))
         else:
             facts = fixed(width=op.width, pieces=0, terms=0, epsilon=0.0)
-            source = self._shared_norm(op) or Source(self._value(name, dtype), None, **facts)
+            source = self._fused_norm(op) or Source(self._value(name, dtype), None, **facts)
         self._sources[key] = source
         return source
 
-    def _shared_norm(self, op: ops.Op) -> Source | None:
-        """An RMS norm between two products needs no launch: see `kernels/product.py`."""
+    def _fused_norm(self, op: ops.Op) -> Source | None:
+        """An RMS norm between two matmuls needs no launch: see `kernels/matmul.py`."""
         if not isinstance(op, ops.Affine) or op.bias or len(op.shape) > 1:
             return None
-        spread = self._norm_ending_in(op)[0]
-        if not isinstance(spread, ops.NormScale) or spread.norm.centre or spread.norm.epsilon_outside:
+        norm_scale = self._norm_ending_in(op)[0]
+        if not isinstance(norm_scale, ops.NormScale) or norm_scale.norm.centre or norm_scale.norm.epsilon_outside:
             return None
-        stream = self._value(spread.inputs[0])
+        stream = self._value(norm_scale.inputs[0])
         if not (writer := self._writers.pop(stream, None)):
             return None
         rows, squares = Buffer(stream.domain, op.width, self._store.dtype), Buffer(stream.domain, writer.programs)
-        facts = fixed(width=op.width, pieces=writer.programs, terms=op.width, epsilon=float(spread.norm.epsilon))
+        facts = fixed(width=op.width, pieces=writer.programs, terms=op.width, epsilon=float(norm_scale.norm.epsilon))
         writer.gain, writer.prepared = self._store.vector(op.gain), Source(rows, squares, **facts)
         return writer.prepared
 
@@ -193,17 +198,17 @@ class Lowering:
         spec, group = op.attention, op.attention.heads // op.attention.kv_heads
         q = self._value(op.inputs[0], self._store.dtype)
         keys, values = (self._kv_write(it) for it in map(self._producer, op.inputs[1:]) if isinstance(it, ops.KvWrite))
-        tile = tiles.attention_tile(group, spec.head_width, self._replying, self._exact)
-        shares = tiles.SHARES if self._replying else 1
-        constants = {"HEADS": spec.heads, "GROUP": group, "WINDOW": spec.window or None, "SHARES": shares}
+        tile = tiles.attention_tile(group, spec.head_width, self._decode, self._exact)
+        splits = tiles.SPLITS if self._decode else 1
+        constants = {"HEADS": spec.heads, "GROUP": group, "WINDOW": spec.window or None, "SHARES": splits}
         constants |= {"ROWS": tile.rows, "PADDED": tile.padded, "BLOCK": tile.block}
         constants |= {"DTYPE": operand_type(self._store), "num_warps": tile.warps, "num_stages": tile.stages}
-        if not self._replying:
+        if not self._decode:
             whole = q, keys, values, out, None, float(spec.scale)
             self._stages.append(Launch(attention.attend, Domain.SPANS, 1, (spec.heads,), whole, constants))
             return
-        mixed, sums = Buffer(Domain.TOKENS, shares * op.width), Buffer(Domain.TOKENS, shares * spec.heads * 2)
-        split = q, keys, values, mixed, sums, float(spec.scale)
-        self._stages.append(Launch(attention.attend, Domain.TOKENS, 1, (spec.kv_heads, shares), split, constants))
-        constants = {"HEADS": spec.heads, "WIDTH": spec.head_width, "SHARES": shares, "num_warps": 1}
-        self._stages.append(Launch(attention.merge, Domain.TOKENS, 1, (spec.heads,), (mixed, sums, out), constants))
+        partials, sums = Buffer(Domain.TOKENS, splits * op.width), Buffer(Domain.TOKENS, splits * spec.heads * 2)
+        split = q, keys, values, partials, sums, float(spec.scale)
+        self._stages.append(Launch(attention.attend, Domain.TOKENS, 1, (spec.kv_heads, splits), split, constants))
+        constants = {"HEADS": spec.heads, "WIDTH": spec.head_width, "SHARES": splits, "num_warps": 1}
+        self._stages.append(Launch(attention.merge, Domain.TOKENS, 1, (spec.heads,), (partials, sums, out), constants))

@@ -1,4 +1,4 @@
-"""One lowered plan with memory for steps up to some size, and a graph for each size of step that recurs."""
+"""One lowered plan with memory for steps up to some size, and a CUDA graph for each size of step that recurs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.host import Host, by_segment
 from nextoken.graph import ops
 
-GRAPHS = 64
+MAX_GRAPHS = 64
 
 
 class Program:
@@ -37,8 +37,8 @@ class Program:
         self._launches = [it for it in self._rest if not isinstance(it, HostWork)]
         self._graphs: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
-    def run(self, backend: Backend, batch: BatchTables) -> list[dict[str, Floats]]:
-        """Queue a step, and return each segment's taps."""
+    def run(self, backend: Backend, batch: BatchTables) -> tuple[torch.Tensor, list[dict[str, Floats]]]:
+        """Queue a step. Returns its logits, still on the device, and each segment's taps."""
         self._device.send(batch.words, self._words[: len(batch.words)])
         host = Host(self._lowering.plan, backend, batch.segments)
         counts = batch.counts[: Domain.PAGES]  # no grid depends on the pages
@@ -53,11 +53,8 @@ class Program:
                 else:
                     stage(counts)
         taps = {name: self._read(name, where, batch, host) for name, where in self._lowering.taps.items()}
-        return [{name: values[index] for name, values in taps.items()} for index in range(len(batch.segments))]
-
-    def logits(self, batch: BatchTables) -> torch.Tensor:
-        """Of the step that was queued last."""
-        return self._memory[self._lowering.logits][: batch.counts[self._lowering.logits.domain]]
+        logits = self._memory[self._lowering.logits][: batch.counts[self._lowering.logits.domain]]
+        return logits, [{name: values[index] for name, values in taps.items()} for index in range(len(batch.segments))]
 
     def _replay(self, counts: tuple[int, ...]) -> None:
         """The first step of a size is launched kernel by kernel, which compiles what is new. The second is captured."""
@@ -71,7 +68,7 @@ class Program:
             graph()
             return
         launch()
-        if len(self._graphs) >= GRAPHS:
+        if len(self._graphs) >= MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         self._graphs[counts] = None
 

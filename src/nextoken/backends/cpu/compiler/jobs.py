@@ -1,4 +1,4 @@
-"""Kernel calls, grouped into jobs.
+"""Fusion: kernel calls are grouped into jobs, the units of work that threads share tile by tile.
 
 Fusion here is only scheduling. Calls that need nothing outside a tile share a job, so they run back to back on that
 tile while it is in the nearest cache, with no barrier between them. The kernels are the same fused or not, which is
@@ -14,7 +14,7 @@ from nextoken.backends.cpu.kernels.jit import Kernel
 from nextoken.backends.cpu.layouts import PANEL, row_stride
 from nextoken.graph.ops import Op
 
-TILE_ROWS = 96  # tokens that a matrix product takes through a panel while the panel is in the cache
+TILE_ROWS = 96  # tokens that a matmul takes through a panel while the panel is in the cache
 ROW_FLOATS = 4096  # in one tile of a job that works on whole rows
 
 
@@ -85,9 +85,9 @@ class Call:
 @dataclass(eq=False)
 class Job:
     domain: Domain
-    # "product": tiled over columns, for a matrix product and what follows it. "rows": tiles are whole rows.
+    # "matmul": tiled over columns, for a matmul and what follows it. "rows": tiles are whole rows.
     # "alone": one call, with the tile size that it asked for.
-    kind: Literal["product", "rows", "alone"]
+    kind: Literal["matmul", "rows", "alone"]
     width: int
     columns: int
     rows: int
@@ -98,20 +98,20 @@ class Job:
     def add(self, call: Call) -> None:
         self.calls.append(call)
         self.written.add(call.writes)
-        if self.kind == "product":
+        if self.kind == "matmul":
             self.columns = lcm(self.columns, call.granule)
         elif self.kind == "rows":
             self.width = self.columns = max(self.width, call.width)
             self.rows = min(max(ROW_FLOATS // self.width, 1), 8)
 
-    def takes(self, call: Call, domain: Domain, product: bool) -> bool:
+    def can_fuse(self, call: Call, domain: Domain, matmul: bool) -> bool:
         if domain != self.domain or self.kind == "alone":
             return False
         if any(isinstance(a, Use) and a.view != "tile" and a.buffer in self.written for a in call.arguments):
             return False
         if self.kind == "rows":
-            return not product
-        return call.width == self.width and (product or call.granule < call.width)
+            return not matmul
+        return call.width == self.width and (matmul or call.granule < call.width)
 
 
 class HostWork(NamedTuple):
@@ -126,10 +126,10 @@ class Schedule:
     def __init__(self) -> None:
         self.stages: list[Job | HostWork] = []
 
-    def call(self, call: Call, domain: Domain, product: bool = False) -> None:
+    def call(self, call: Call, domain: Domain, matmul: bool = False) -> None:
         last = self.stages[-1] if self.stages else None
-        if not (isinstance(last, Job) and last.takes(call, domain, product)):
-            last = Job(domain, "product" if product else "rows", call.width, PANEL, TILE_ROWS)
+        if not (isinstance(last, Job) and last.can_fuse(call, domain, matmul)):
+            last = Job(domain, "matmul" if matmul else "rows", call.width, PANEL, TILE_ROWS)
             self.stages.append(last)
         last.add(call)
 

@@ -1,14 +1,14 @@
-"""From a plan's operations to kernel calls."""
+"""Lowering: each of a plan's operations becomes kernel calls, or work for the host fallback."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
-from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Schedule, Use
-from nextoken.backends.cpu.compiler.layers import LAYER_OPS, Layers
-from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise
-from nextoken.backends.cpu.kernels.jit import Kernel
+from nextoken.backends.cpu.compiler.builder import Builder
+from nextoken.backends.cpu.compiler.experts import EXPERT_OPS, ExpertLowering
+from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Use
+from nextoken.backends.cpu.compiler.recurrent import RECURRENT_OPS, lower_recurrent
+from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise, rope
 from nextoken.backends.cpu.kv_cache import KvCache
-from nextoken.backends.cpu.layouts import PANEL, ROTATION, SEQUENCE_FIELDS, SPAN_FIELDS, TOKEN_FIELDS, Bytes, Quantised
+from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Quantised
 from nextoken.backends.cpu.weights.store import Matrix, Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
@@ -17,60 +17,27 @@ from nextoken.graph.plan import LOGITS, Plan
 NO_WINDOW = 1 << 40
 
 
-@dataclass(frozen=True)
-class Tables:
-    """What Python writes before each step. Rows are packed, whatever a buffer's stride."""
-
-    tokens: Buffer
-    picked: Buffer
-    spans: Buffer
-    pages: Buffer
-    window_pages: Buffer  # entry for entry beside `pages`
-    sequences: Buffer
-
-
-class Lowering:
+class Lowering(Builder):
     def __init__(self, plan: Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
-        self.plan, self.store, self.cache, self._workspace = plan, store, cache, workspace
-        self.schedule = Schedule()
-        self.buffers: dict[str, Buffer] = {}  # a value that only NumPy touches has none
-        self.tables = Tables(
-            Buffer(Domain.TOKENS, 8 * len(TOKEN_FIELDS), kept=True),
-            Buffer(Domain.PICKED, 8, kept=True),
-            Buffer(Domain.SPANS, 8 * len(SPAN_FIELDS), kept=True),
-            Buffer(Domain.PAGES, 8, kept=True),
-            Buffer(Domain.PAGES, 8, kept=True),
-            Buffer(Domain.SEQUENCES, 8 * len(SEQUENCE_FIELDS), kept=True),
-        )
-        self.tokens = Use(self.tables.tokens, "pointer")
-        layers = Layers(self, workspace)  # not kept, as it refers back here and would delay freeing a model
-        self._rounded: dict[tuple[str, Bytes], Buffer] = {}
+        super().__init__(plan, store, cache, workspace)
+        self._quantized: dict[tuple[str, Bytes], Buffer] = {}
         self._readers: dict[str, list[ops.Op]] = defaultdict(list)
         for op in plan.ops:
             for name in op.inputs:
                 self._readers[name].append(op)
 
+        experts = ExpertLowering(self)  # not kept, as it refers back here and would delay freeing a model
         for op in plan.ops:
-            if isinstance(op, LAYER_OPS):
-                layers.lower(op)
+            if isinstance(op, EXPERT_OPS):
+                experts.lower(op)
+            elif isinstance(op, RECURRENT_OPS):
+                lower_recurrent(self, op)
             else:
                 self._lower(op)
-            self._round_for_readers(op)
+            self._quantize_for_readers(op)
         for name in (*plan.taps, LOGITS):
             if name in self.buffers:
                 self.buffers[name].kept = True
-
-    def result(self, op: ops.Op) -> Buffer:
-        self.buffers[op.name] = Buffer(Domain.PICKED if op.name in self.plan.picked else Domain.TOKENS, 4 * op.width)
-        return self.buffers[op.name]
-
-    def inputs(self, op: ops.Op) -> list[Use]:
-        return [Use(self.buffers[name]) for name in op.inputs]
-
-    def local(self, op: ops.Op, kernel: Kernel, *arguments: Argument, granule: int = 1) -> None:
-        """A kernel of (result, inputs, arguments) that looks no further than `granule` columns of its own row."""
-        inputs, out = self.inputs(op), self.result(op)
-        self.schedule.call(Call(kernel, op.width, (Use(out), *inputs, *arguments), out, granule, True), out.domain)
 
     def _lower(self, op: ops.Op) -> None:
         vector, run = self.store.vector, op.shape[-1] if op.shape else 0
@@ -82,7 +49,7 @@ class Lowering:
             case ops.Embed():
                 table = self.store.matrices[op.table]
                 places = table.address, table.form.panel_bytes(op.width), table.balance.ctypes.data
-                self.local(op, panels.embed(table.form, op.by), self.tokens, *places, granule=op.width)
+                self.fusable(op, panels.embed(table.form, op.by), self.tokens, *places, granule=op.width)
             case ops.NormScale(norm=norm):
                 source = self.plan.named[op.inputs[0]]
                 out, run = self.result(op), source.shape[-1]
@@ -92,23 +59,23 @@ class Lowering:
                 self.schedule.call(Call(kernel, source.width, arguments, out, run), out.domain)
             case ops.Normalise():
                 self.buffers[op.inputs[1]].unit = run  # also when the divisor was patched
-                self.local(op, norms.normalise(run, op.norm.centre), granule=run)
+                self.fusable(op, norms.normalise(run, op.norm.centre), granule=run)
             case ops.Affine():
                 kernel = norms.affine(run, float(op.offset), op.bias is not None)
-                self.local(op, kernel, vector(op.gain), vector(op.bias or op.gain), granule=run)
+                self.fusable(op, kernel, vector(op.gain), vector(op.bias or op.gain), granule=run)
             case ops.Linear():
                 self._linear(op)
             case ops.Rotate():
-                kernel = norms.rotate(run, len(op.rotary.frequencies))
-                self.local(op, kernel, self.tokens, self.cache.angles(op.rotary), granule=run)
+                kernel = rope.rotate(run, len(op.rotary.frequencies))
+                self.fusable(op, kernel, self.tokens, self.cache.angles(op.rotary), granule=run)
             case ops.Activate():
-                self.local(op, pointwise.activate(op.function))
+                self.fusable(op, pointwise.activate(op.function))
             case ops.Add():
-                self.local(op, pointwise.add())
+                self.fusable(op, pointwise.add())
             case ops.Multiply():
-                self.local(op, pointwise.multiply())
+                self.fusable(op, pointwise.multiply())
             case ops.Scale():
-                self.local(op, pointwise.scale(), float(op.factor))
+                self.fusable(op, pointwise.scale(), float(op.factor))
             case ops.Pick():
                 out = self.result(op)
                 arguments = Use(out), Use(self.buffers[op.inputs[0]], "whole"), Use(self.tables.picked, "pointer")
@@ -125,8 +92,8 @@ class Lowering:
                 native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
                 self.schedule.stages.append(HostWork(op, reads, self.result(op) if native else None))
 
-    def _round_for_readers(self, op: ops.Op) -> None:
-        """Integer products read 8-bit activations. They are made right behind the value, once for each form."""
+    def _quantize_for_readers(self, op: ops.Op) -> None:
+        """Integer matmuls read 8-bit activations. A value is quantized as soon as it is made, once for each form."""
         for reader in self._readers[op.name]:
             matrix = self.store.matrices[reader.weight] if isinstance(reader, ops.Linear) else None
             if matrix and isinstance(matrix.form, Quantised):
@@ -138,19 +105,19 @@ class Lowering:
         if not isinstance(matrix.form, Quantised):
             return source
         form, width = matrix.form.activations, matrix.width
-        if (name, form) not in self._rounded:
+        if (name, form) not in self._quantized:
             out = Buffer(source.domain, form.row_bytes(width), ROTATION, form.row_bytes(ROTATION))
             arguments = Use(out), Use(source), Fixed(matrix.balance.ctypes.data)
             kernel = matmul.quantise(form, width % ROTATION != 0)
             self.schedule.call(Call(kernel, width, arguments, out, ROTATION), out.domain)
-            self._rounded[name, form] = out
-        return self._rounded[name, form]
+            self._quantized[name, form] = out
+        return self._quantized[name, form]
 
     def _linear(self, op: ops.Linear) -> None:
         matrix, (name,), out = self.store.matrices[op.weight], op.inputs, self.result(op)
         form, x = matrix.form, self._input(name, matrix)
         arguments = Use(out), Use(x, "rows"), Fixed(matrix.address, PANEL, form.panel_bytes(matrix.width))
-        self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, product=True)
+        self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, matmul=True)
         if op.bias:
             arguments = Use(out), Use(out), Fixed(self.store.vector(op.bias))
             self.schedule.call(Call(pointwise.add(), op.width, arguments, out), out.domain)
@@ -161,15 +128,17 @@ class Lowering:
 
     def _attend(self, op: ops.Attend) -> None:
         spec, head = op.attention, self.cache.head(op)
-        q, *remembered = (self.buffers[name] for name in op.inputs)
+        q, *kv_writes = (self.buffers[name] for name in op.inputs)
         partials = Buffer(Domain.PARTIALS, spec.heads * head.partial_bytes)
         arguments = (
-            *(Use(partials, "whole"), Use(q, "whole"), self._workspace),
+            *(Use(partials, "whole"), Use(q, "whole"), self.workspace),
             *(self.tokens, Use(self.tables.spans, "pointer"), *self._pages(op)),
             *(spec.kv_heads, spec.window or NO_WINDOW, float(spec.scale)),
         )
         kernel = attention.attend(head, spec.heads // spec.kv_heads)
-        self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(remembered)), Domain.SPANS)
+        self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(kv_writes)), Domain.SPANS)
         out = self.result(op)
-        call = Call(attention.conclude(head), op.width, (Use(out), Use(partials, "whole"), self.tokens), out, op.width)
+        call = Call(
+            attention.merge_partitions(head), op.width, (Use(out), Use(partials, "whole"), self.tokens), out, op.width
+        )
         self.schedule.call(call, Domain.TOKENS)

@@ -1,11 +1,11 @@
-"""Where barriers go, and where buffers lie. A buffer's memory is reused once a barrier has passed its last reader."""
+"""Barrier placement and buffer allocation. A buffer's memory is reused once a barrier has passed its last reader."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.compiler.jobs import Buffer, Domain, HostWork, Job, Use
-from nextoken.backends.cpu.layouts import round_up
 
 
 class Sizes(NamedTuple):
@@ -74,9 +74,8 @@ def _place_local(job: Job, shared: set[Buffer]) -> int:
         dead = [buffer for buffer in dict.fromkeys(call.after) if buffer.local_stride and last_use[buffer] is call]
         buffer = call.writes
         if buffer not in shared and not buffer.local_stride:
-            buffer.local_stride = round_up(
-                min(buffer.row_bytes, -(-job.columns // buffer.unit) * buffer.unit_bytes), 256
-            )
+            tile_bytes = ceil_div(job.columns, buffer.unit) * buffer.unit_bytes
+            buffer.local_stride = round_up(min(buffer.row_bytes, tile_bytes), 256)
             # Only an input with the same columns may be overwritten: a norm's divisors are still needed by later heads.
             candidates = (*(other for other in dead if call.in_place and other.unit == buffer.unit), *free)
             if slot := next((other for other in candidates if other.local_stride == buffer.local_stride), None):

@@ -1,4 +1,4 @@
-"""The arithmetic that kernels share. Only this file names instructions."""
+"""SIMD primitives: fused multiply-add, reductions, exp2 and integer dot products. Only this file names instructions."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -35,27 +35,23 @@ def minimum(a: Value, b: Operand) -> Value:
     return select(a > b, a.like(b), a)
 
 
-def divide_up(count: Value, unit: Operand) -> Value:
-    return (count + unit - 1) // unit
-
-
-def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def reduce_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Reduce across lanes in a fixed order; every lane holds the result."""
     for distance in (8, 4, 2, 1):
         x = combine(x, x.shuffle([lane ^ distance for lane in range(LANES)]))
     return x
 
 
-def total(vectors: Sequence[Value]) -> Value:
-    return fold(reduce(add, vectors), add)
+def sum_lanes(vectors: Sequence[Value]) -> Value:
+    return reduce_lanes(reduce(add, vectors), add)
 
 
-def magnitude(vectors: Sequence[Value]) -> Value:
-    """The largest absolute value. Compared as integers, so that a NaN wins and is not lost."""
-    return fold(reduce(maximum, [x.bits(VI) & 0x7FFFFFFF for x in vectors]), maximum).bits(VF)
+def abs_max(vectors: Sequence[Value]) -> Value:
+    """Compared as integers, so that a NaN wins and is not lost."""
+    return reduce_lanes(reduce(maximum, [x.bits(VI) & 0x7FFFFFFF for x in vectors]), maximum).bits(VF)
 
 
-def nearest(x: Value, factor: Value) -> Value:
+def round_scaled(x: Value, factor: Value) -> Value:
     """x · factor, rounded, in the low 16 bits of each lane. The high bits are ROUNDER's."""
     return fma(x, factor, ROUNDER).bits(VI)
 
@@ -105,13 +101,13 @@ def pieces(width: int) -> Iterator[tuple[int, int]]:
     return ((4 * start, min(LANES, width - start)) for start in range(0, width, LANES))
 
 
-def load_some(pointer: Value, lanes: int) -> Value:
+def load_lanes(pointer: Value, lanes: int) -> Value:
     """The first `lanes` floats, then zeros."""
     some = pointer.load(vector(F32, lanes))
     return some if lanes == LANES else some.shuffle([min(i, lanes) for i in range(LANES)], some.like(0.0))
 
 
-def store_some(pointer: Value, x: Value, lanes: int) -> None:
+def store_lanes(pointer: Value, x: Value, lanes: int) -> None:
     pointer.store(x if lanes == LANES else x.shuffle(range(lanes)))
 
 

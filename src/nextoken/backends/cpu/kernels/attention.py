@@ -1,21 +1,22 @@
-"""Attention over the paged cache.
+"""Paged attention with an online softmax, and the KV write.
 
 Positions are taken a `PARTITION` at a time, aligned to the start of the sequence. Each partition has its own softmax,
 and the results are merged in order. So it makes no difference whether one thread takes all of a token's partitions,
-as in a prompt, or each thread takes some, as in decoding.
+as in prefill, or each thread takes some, as in decode.
 
 A token's result depends only on the positions that it sees, even if others hold NaN, which a weight of 0 would pass on.
 
-An int16 cache cannot overflow its 32-bit sums: queries and keys are scaled by their length, and weights by their sum.
+An int16 cache cannot overflow its 32-bit sums: queries and keys are scaled by their L2 norm, and weights by their sum.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from nextoken.arrays import ceil_div
 from nextoken.backends.cache import PAGE
 from nextoken.backends.cpu.kernels.arithmetic import (
-    LOG2_E, divide_up, dot_words, exp2, floats, fma, fold, lanes_below, load_some, magnitude, maximum, minimum,
-    nearest, pieces, prefetch, sqrt, store_some, total,
+    LOG2_E, dot_words, exp2, floats, fma, reduce_lanes, lanes_below, load_lanes, abs_max, maximum, minimum,
+    round_scaled, pieces, prefetch, sqrt, store_lanes, sum_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
 from nextoken.backends.cpu.kernels.norms import runs
@@ -25,9 +26,9 @@ from nextoken.backends.cpu.kernels.vector import (
     Operand, Value, Var, const, function, integer, isa, loop, scratch, select, when,
 )  # fmt: skip
 
-NOTHING = -1e30  # the peak of a softmax that has seen no position
+EMPTY_MAX = -1e30  # the maximum of a softmax that has seen no position
 MASKED = float("-inf")
-FULL = 32000.0  # of an int16, less room for rounding
+INT16_RANGE = 32000.0  # less room for rounding
 SPAN_ROWS = 48  # query rows that one task takes through each partition while it is in the processor's cache
 
 
@@ -55,16 +56,16 @@ class Pages:
 
 def _encode(source: Value, target: Value, head: HeadCache, size: Callable[[Sequence[Value]], Value]) -> Value:
     """Copy one head's vector in the cache's number format, padded with zeros. Returns its scale."""
-    values = [load_some(source.at(at), lanes) for at, lanes in pieces(head.width)]
-    scale = maximum(size(values) * (1 / FULL), 1e-30) if head.integers else floats(1)
+    values = [load_lanes(source.at(at), lanes) for at, lanes in pieces(head.width)]
+    scale = maximum(size(values) * (1 / INT16_RANGE), 1e-30) if head.integers else floats(1)
     for i, value in enumerate(values):
-        encoded = nearest(value, 1.0 / scale).to("trunc", I16) if head.integers else value
+        encoded = round_scaled(value, 1.0 / scale).to("trunc", I16) if head.integers else value
         target.at(4 * LANES * i // head.per_unit).store(encoded)
     return scale
 
 
-def _length(values: Sequence[Value]) -> Value:
-    return sqrt(total([value * value for value in values]))
+def _l2_norm(values: Sequence[Value]) -> Value:
+    return sqrt(sum_lanes([value * value for value in values]))
 
 
 @kernel
@@ -75,7 +76,7 @@ def kv_write(tile: Tile, head: HeadCache, part: str) -> None:
         owner = token(tokens, tile.row + row)
         block = pages.block(owner, owner["position"] // PAGE, tile.column // head.width + index, 0 if keys else 1)
         slot = owner["position"] % PAGE
-        scale = _encode(x[row].at(index * (4 * head.width)), encoded, head, _length if keys else magnitude)
+        scale = _encode(x[row].at(index * (4 * head.width)), encoded, head, _l2_norm if keys else abs_max)
         if head.integers:
             block.at(slot * 4).store(scale.lane())
         if keys:
@@ -89,21 +90,23 @@ def kv_write(tile: Tile, head: HeadCache, part: str) -> None:
                 block.at(target + head.scale_bytes + (first + i) * step).store(unit)
 
 
-def _product(head: HeadCache, left_stride: int, width: int, out_stride: int, accumulate: bool) -> Callable[..., None]:
+def _block_matmul(
+    head: HeadCache, left_stride: int, width: int, out_stride: int, accumulate: bool
+) -> Callable[..., None]:
     """out[rows][width] (+)= left[rows][steps] · block[steps][width], on 32-bit units."""
-    most, vectors = isa().attention_tile
+    tile_rows, vectors = isa().attention_tile
     kind = VI if head.integers else VF
 
     @cache
     def variant(rows: int, count: int) -> Callable[..., None]:
         @function(PTR, PTR, I64, PTR, PTR)
-        def tile(left: Value, right: Value, steps: Value, out: Value, coming: Value) -> None:
+        def tile(left: Value, right: Value, steps: Value, out: Value, upcoming: Value) -> None:
             places = [[out.at(r * out_stride + 64 * j) for j in range(count)] for r in range(rows)]
             sums = [[Var(place.load(kind) if accumulate else const(kind, 0)) for place in row] for row in places]
             with loop(0, steps) as step:
                 columns = [right.at(step * (4 * width) + 64 * j).load(kind) for j in range(count)]
                 for j in range(count):
-                    prefetch(coming.at(step * (4 * width) + 64 * j))
+                    prefetch(upcoming.at(step * (4 * width) + 64 * j))
                 for r, row in enumerate(sums):
                     unit = left.at(step * 4 + r * left_stride).load(kind.element)
                     for column, sum in zip(columns, row, strict=True):
@@ -115,25 +118,25 @@ def _product(head: HeadCache, left_stride: int, width: int, out_stride: int, acc
 
         return tile
 
-    def product(rows: Value, left: Value, block: Value, steps: Operand, out: Value, coming: Value) -> None:
+    def matmul(rows: Value, left: Value, block: Value, steps: Operand, out: Value, upcoming: Value) -> None:
         for at in range(0, head.scale_bytes, 64):
-            prefetch(coming.at(at))
-        for count in range(1, most + 1):
+            prefetch(upcoming.at(at))
+        for count in range(1, tile_rows + 1):
             with when(rows.equals(count)):
                 for at in range(0, 4 * width, 64 * vectors):
                     tile, start = variant(count, min(vectors, (4 * width - at) // 64)), head.scale_bytes + at
-                    tile(left, block.at(start), steps, out.at(at), coming.at(start))
+                    tile(left, block.at(start), steps, out.at(at), upcoming.at(start))
 
-    return product
+    return matmul
 
 
-def _merge(partial: Value, head: HeadCache, peak: Value, mass: Value, values: Callable[[int], Value]) -> None:
-    """Fold one more partition into a softmax so far. Into or from an empty one, it changes no bit."""
+def _merge(partial: Value, head: HeadCache, row_max: Value, row_sum: Value, values: Callable[[int], Value]) -> None:
+    """Merge one more partition into a running softmax. Into or from an empty one, it changes no bit."""
     before = partial.load(F32).splat()
-    top = maximum(before, peak)
-    old, new = (exp2(side - top, negative=True) for side in (before, peak))
+    top = maximum(before, row_max)
+    old, new = (exp2(side - top, negative=True) for side in (before, row_max))
     partial.store(top.lane())
-    partial.at(4).store(fma(mass, new, partial.at(4).load(F32).splat() * old).lane())
+    partial.at(4).store(fma(row_sum, new, partial.at(4).load(F32).splat() * old).lane())
     for at in range(0, 4 * head.padded, 64):
         partial.at(64 + at).store(fma(values(at), new, partial.at(64 + at).load() * old))
 
@@ -144,24 +147,24 @@ def _clear(target: Value, size: int) -> None:
 
 
 def _holds_nan(source: Value, size: int) -> Value:
-    sum = total([source.at(at).load() for at in range(0, size, 64)]).lane()
+    sum = sum_lanes([source.at(at).load() for at in range(0, size, 64)]).lane()
     return sum.equals(sum) ^ True
 
 
 def _empty(partial: Value, head: HeadCache) -> None:
     _clear(partial, head.partial_bytes)
-    partial.store(const(F32, NOTHING))
+    partial.store(const(F32, EMPTY_MAX))
 
 
 def _softmax(
     head: HeadCache, scores: Value, weights: Value, scales: Value, bounds: Sequence[Value], factor: Value
 ) -> tuple[Value, Value, Value]:
-    """One row's weights over one partition. Returns its peak, its total, and what one unit of weight stands for.
+    """One row's weights over one partition. Returns its maximum, its sum, and what one unit of weight stands for.
 
     The row sees [`low`, `high`); its tile covers [`start`, `stop`). `scales` holds the keys', then the values'.
     """
     start, stop, low, high = bounds
-    top = Var(floats(NOTHING))
+    top = Var(floats(EMPTY_MAX))
 
     def scan(begin: Value, end: Value, masked: bool) -> None:
         with loop(begin, end, LANES) as at:
@@ -172,27 +175,27 @@ def _softmax(
             scores.at(at * 4).store(score)
             top.set(maximum(top.get(), score))
 
-    inner = minimum(divide_up(low, LANES) * LANES, stop)
+    inner = minimum(ceil_div(low, LANES) * LANES, stop)
     outer = maximum(high & -LANES, inner)
     scan(start, inner, masked=True)
     scan(inner, outer, masked=False)
     scan(outer, stop, masked=True)
-    peak, mass, scaled_mass = fold(top.get(), maximum), Var(floats(0)), Var(floats(0))
+    row_max, row_sum, scaled_sum = reduce_lanes(top.get(), maximum), Var(floats(0)), Var(floats(0))
     with loop(start, stop, LANES) as at:
         score = scores.at(at * 4).load()
-        weight = exp2(score - peak, 4 if head.integers else 6, negative=True)
-        mass.set(mass.get() + weight)
+        weight = exp2(score - row_max, 4 if head.integers else 6, negative=True)
+        row_sum.set(row_sum.get() + weight)
         if head.integers:
             weight = select(score.equals(MASKED), floats(0), weight * scales.at((at + PARTITION) * 4).load())
-            scaled_mass.set(scaled_mass.get() + weight)
+            scaled_sum.set(scaled_sum.get() + weight)
         (scores if head.integers else weights).at(at * 4).store(weight)
     if not head.integers:
-        return peak, total([mass.get()]), floats(1)
-    unit = maximum(total([scaled_mass.get()]) * (1 / FULL), 1e-36)
+        return row_max, sum_lanes([row_sum.get()]), floats(1)
+    unit = maximum(sum_lanes([scaled_sum.get()]) * (1 / INT16_RANGE), 1e-36)
     inverse = 1.0 / unit
     with loop(start, stop, LANES) as at:
-        weights.at(at * 2).store(nearest(scores.at(at * 4).load(), inverse).to("trunc", I16))
-    return peak, total([mass.get()]), unit
+        weights.at(at * 2).store(round_scaled(scores.at(at * 4).load(), inverse).to("trunc", I16))
+    return row_max, sum_lanes([row_sum.get()]), unit
 
 
 @kernel
@@ -202,12 +205,12 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
     tokens, work, pages = tile.pointer(), span(tile.pointer(), tile.row), Pages(tile, head)
     kv_heads, window, scale = tile.integer(), tile.integer(), tile.number()
 
-    most, query_bytes, item = isa().attention_tile[0], 4 * head.padded + 64, 4 // head.per_unit
+    tile_rows, query_bytes, item = isa().attention_tile[0], 4 * head.padded + 64, 4 // head.per_unit
     queries, scores = workspace, workspace.at(span_tokens(group) * group * query_bytes)
     weights, sums = scores.at(8 * 4 * PARTITION), scores.at(8 * 8 * PARTITION)
-    scales, results = scratch(8 * PARTITION), scratch(16 * most)
-    with_keys = _product(head, query_bytes, PAGE, 4 * PARTITION, accumulate=False)
-    with_values = _product(head, 4 * PARTITION, head.padded, 4 * head.padded, accumulate=True)
+    scales, results = scratch(8 * PARTITION), scratch(16 * tile_rows)
+    matmul_keys = _block_matmul(head, query_bytes, PAGE, 4 * PARTITION, accumulate=False)
+    matmul_values = _block_matmul(head, 4 * PARTITION, head.padded, 4 * head.padded, accumulate=True)
 
     owner, kv_head, rows = token(tokens, work["token"]), tile.column, work["tokens"] * group
     origin, first_partial, per_token = owner["position"], work["partial"], owner["partials"]
@@ -220,16 +223,16 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
     with loop(0, rows) as row:
         source = q[work["token"] + row // group].at((kv_head * group + row % group) * (4 * head.width))
         query = queries.at(row * query_bytes)
-        query.at(4 * head.padded).store((_encode(source, query, head, _length) * scale * LOG2_E).lane())
+        query.at(4 * head.padded).store((_encode(source, query, head, _l2_norm) * scale * LOG2_E).lane())
         _empty(partial(row), head)
 
     with (
         loop(work["first_partition"] * PARTITION, work["stop_partition"] * PARTITION, PARTITION) as base,
-        loop(0, rows, most) as top,
+        loop(0, rows, tile_rows) as top,
     ):
-        count = minimum(rows - top, most)
+        count = minimum(rows - top, tile_rows)
 
-        def seen(row: Value) -> tuple[Value, Value]:
+        def visible(row: Value) -> tuple[Value, Value]:
             """The positions that a row sees, counted from the start of the partition."""
             after = origin + row // group + 1 - base
             return maximum(after - window, 0), minimum(after, PARTITION)
@@ -237,15 +240,20 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
         def block(at: Operand, part: int, which: Value = kv_head) -> Value:
             return pages.block(owner, (base + at) // PAGE, which, part)
 
-        start, stop = seen(top)[0] // PAGE * PAGE, seen(top + count - 1)[1]
+        start, stop = visible(top)[0] // PAGE * PAGE, visible(top + count - 1)[1]
         with when(start < stop):
             with loop(start, stop, PAGE) as at:
                 keys, more = block(at, 0), at + PAGE < stop
-                coming = select(more, block(select(more, at + PAGE, at), 0), block(start, 1))
+                upcoming = select(more, block(select(more, at + PAGE, at), 0), block(start, 1))
                 for offset in range(0, head.scale_bytes, 64):
                     prefetch(keys.at(head.block_bytes + offset))
-                with_keys(
-                    count, queries.at(top * query_bytes), keys, head.padded // head.per_unit, scores.at(at * 4), coming
+                matmul_keys(
+                    count,
+                    queries.at(top * query_bytes),
+                    keys,
+                    head.padded // head.per_unit,
+                    scores.at(at * 4),
+                    upcoming,
                 )
             if head.integers:
                 with loop(start, stop, LANES) as at:
@@ -256,40 +264,41 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
             with loop(0, count) as r:
                 factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
                 line = r * (4 * PARTITION)
-                found = _softmax(head, scores.at(line), weights.at(line), scales, (start, stop, *seen(top + r)), factor)
+                found = _softmax(
+                    head, scores.at(line), weights.at(line), scales, (start, stop, *visible(top + r)), factor
+                )
                 for i, number in enumerate(found):
                     results.at(r * 16 + 4 * i).store(number.lane())
                 _clear(sums.at(r * (4 * head.padded)), 4 * head.padded)
 
-            wraps = (kv_head + 1 >= kv_heads) & (
-                base + PARTITION <= origin
-            )  # on to the first head of the next partition
+            # After the last head, the next task is the first head of the next partition.
+            wraps = (kv_head + 1 >= kv_heads) & (base + PARTITION <= origin)
             next_task = block(select(wraps, integer(PARTITION), start), 0, (kv_head + 1) % kv_heads)
             with loop(start, stop, PAGE) as at:
                 more = at + PAGE < stop
-                coming = select(more, block(select(more, at + PAGE, at), 1), next_task)
-                steps = divide_up(minimum(stop - at, PAGE), head.per_unit)
-                with_values(count, weights.at(at * item), block(at, 1), steps, sums, coming)
+                upcoming = select(more, block(select(more, at + PAGE, at), 1), next_task)
+                steps = ceil_div(minimum(stop - at, PAGE), head.per_unit)
+                matmul_values(count, weights.at(at * item), block(at, 1), steps, sums, upcoming)
 
             with loop(0, count) as r:
-                peak, mass, unit = (results.at(r * 16 + 4 * i).load(F32).splat() for i in range(3))
+                row_max, row_sum, unit = (results.at(r * 16 + 4 * i).load(F32).splat() for i in range(3))
                 own = sums.at(r * (4 * head.padded))
                 if not head.integers:
                     with when(_holds_nan(own, 4 * head.padded)):  # sum again, over just the positions that it sees
                         _clear(own, 4 * head.padded)
-                        with loop(*seen(top + r)) as at:
+                        with loop(*visible(top + r)) as at:
                             value = block(at, 1).at(at % PAGE * (4 * head.padded))
-                            with_values(integer(1), weights.at((r * PARTITION + at) * 4), value, 1, own, value)
+                            matmul_values(integer(1), weights.at((r * PARTITION + at) * 4), value, 1, own, value)
 
                 def weighted(offset: int) -> Value:
                     place = own.at(offset)
                     return place.load(VI).to("sitofp", F32) * unit if head.integers else place.load()
 
-                _merge(partial(top + r), head, peak, mass, weighted)
+                _merge(partial(top + r), head, row_max, row_sum, weighted)
 
 
 @kernel
-def conclude(tile: Tile, head: HeadCache) -> None:
+def merge_partitions(tile: Tile, head: HeadCache) -> None:
     """Merge each head's partial results in order, and divide by the total weight."""
     out, partials, tokens = tile.buffer(), tile.buffer(), tile.pointer()
     with runs(tile, head.width) as (row, index):
@@ -302,4 +311,4 @@ def conclude(tile: Tile, head: HeadCache) -> None:
             )
         factor = (1.0 / first.at(4).load(F32)).splat()
         for at, lanes in pieces(head.width):
-            store_some(out[row].at(index * (4 * head.width) + at), first.at(64 + at).load() * factor, lanes)
+            store_lanes(out[row].at(index * (4 * head.width) + at), first.at(64 + at).load() * factor, lanes)

@@ -1,4 +1,4 @@
-"""How a kernel gets its tile and its arguments. `table.py` writes what is read here."""
+"""The calling convention: a kernel's tile and its arguments. `compiler/table.py` writes what is read here."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,12 +1,13 @@
-"""The one native call of a step: every thread walks the same table of jobs.
+"""The dispatch loop, a step's one native call: every thread runs through the same table of jobs.
 
 A job is a grid of tiles, and a list of kernels to call on each. Each thread has its own run of a job's tiles and then
-takes from the others'. Threads wait for work to be done, never for each other, so a late one holds nobody up.
+steals from the others'. Threads wait for work to be done, never for each other, so a late one holds nobody up.
 """
 
 from collections.abc import Callable
 
-from nextoken.backends.cpu.kernels.arithmetic import divide_up, maximum, minimum, pause, prefetch
+from nextoken.arrays import ceil_div
+from nextoken.backends.cpu.kernels.arithmetic import maximum, minimum, pause, prefetch
 from nextoken.backends.cpu.kernels.calling import Record
 from nextoken.backends.cpu.kernels.vector import (
     I32, I64, PTR, Value, Var, call_pointer, const, function, integer, loop, repeat, select, when,
@@ -15,8 +16,8 @@ from nextoken.backends.cpu.kernels.vector import (
 JOB_FIELDS = ("wait", "domain", "rows", "width", "columns", "first_call", "stop_call")
 CALL_HEADER = 3  # words before a call's arguments: its kernel, its width, and its own length in bytes
 
-# The words of the control block. Each that threads fight over has two cache lines to itself.
-SETTINGS = ("table", "first_job", "stop_job", "counts", "threads", "yield", "nap", "nap_time")
+# The words of the control block. Each that threads contend for has two cache lines to itself.
+SETTINGS = ("table", "first_job", "stop_job", "counts", "threads", "yield", "sleep", "sleep_time")
 WORD_ROOM, RING = 128, 4
 EPOCH, INSIDE, DONE, CLAIMS = (WORD_ROOM * i for i in range(1, 5))  # the epoch is odd while a step is open
 
@@ -39,7 +40,7 @@ def _back_off(control: Value, tries: Var) -> None:
     with when((count >= SPINS) & (count < SPINS + YIELDS)):
         call_pointer(_pointer(control, "yield"))
     with when(count >= SPINS + YIELDS):
-        call_pointer(_pointer(control, "nap"), Record(control, SETTINGS)["nap_time"].to("trunc", I32))
+        call_pointer(_pointer(control, "sleep"), Record(control, SETTINGS)["sleep_time"].to("trunc", I32))
     tries.set(count + 1)
 
 
@@ -66,9 +67,9 @@ def _claim(word: Value, job: Value, size: Value) -> Value:
     return taken.get()
 
 
-def _walk(control: Value, thread: Value) -> None:
+def _run_jobs(control: Value, thread: Value) -> None:
     settings, table = Record(control, SETTINGS), _pointer(control, "table")
-    threads, stop_job, issued, mine = settings["threads"], settings["stop_job"], Var(0), Var(0)
+    threads, stop_job, issued, unreported = settings["threads"], settings["stop_job"], Var(0), Var(0)
 
     def job_at(index: Value) -> Record:
         return Record(table.at(minimum(index, stop_job - 1) * (8 * len(JOB_FIELDS))), JOB_FIELDS)
@@ -77,9 +78,9 @@ def _walk(control: Value, thread: Value) -> None:
         return control.at(DONE).load_atomic() < issued.get()
 
     def report() -> None:
-        with when(mine.get() > 0):
-            control.at(DONE).atomic("add", mine.get())
-        mine.set(0)
+        with when(unreported.get() > 0):
+            control.at(DONE).atomic("add", unreported.get())
+        unreported.set(0)
 
     with loop(settings["first_job"], stop_job) as index:
         job, following = job_at(index), job_at(index + 1)
@@ -92,21 +93,21 @@ def _walk(control: Value, thread: Value) -> None:
 
         rows = _pointer(control, "counts").at(job["domain"] * 8).load(I64)
         with when(rows > 0):
-            height = divide_up(rows, divide_up(rows, job["rows"]))
-            across = divide_up(job["width"], job["columns"])
-            tiles = divide_up(rows, height) * across
+            height = ceil_div(rows, ceil_div(rows, job["rows"]))
+            across = ceil_div(job["width"], job["columns"])
+            tiles = ceil_div(rows, height) * across
             issued.set(issued.get() + tiles)
             turn = Var(0)
             with repeat(lambda: turn.get() < threads):
                 owner = (thread + turn.get()) % threads
-                first, stop = (divide_up(tiles * bound, threads) for bound in (owner, owner + 1))
+                first, stop = (ceil_div(tiles * bound, threads) for bound in (owner, owner + 1))
                 tile = Var(first)
                 with repeat(lambda: tile.get() < stop):
                     tile.set(first + _claim(_claims(control, owner, index), index, stop - first))
                     with when(tile.get() < stop):
                         row, column = tile.get() // across * height, tile.get() % across * job["columns"]
                         _run_tile(table, job, thread, row, minimum(height, rows - row), column)
-                        mine.set(mine.get() + 1)
+                        unreported.set(unreported.get() + 1)
                         tile.set(tile.get() + 1)
                 turn.set(turn.get() + 1)
                 with when(barrier):  # looking at another thread's word slows its owner, so first see if that is needed
@@ -128,14 +129,14 @@ def _run_tile(table: Value, job: Record, thread: Value, row: Value, rows: Value,
 
 def dispatch(control: Value, thread: Value, *_: Value) -> None:
     """Thread 0 opens a step, works on it, and returns when it is done. The others serve steps until none comes."""
-    walk, epoch, inside = function(PTR, I64)(_walk), control.at(EPOCH), control.at(INSIDE)
+    run_jobs, epoch, inside = function(PTR, I64)(_run_jobs), control.at(EPOCH), control.at(INSIDE)
     settings = Record(control, SETTINGS)
     with when(thread.equals(0)):
         with loop(0, settings["threads"]) as owner, loop(0, RING) as job:
             _claims(control, owner, job).store(const(I64, 0))
         control.at(DONE).store(const(I64, 0))
         epoch.atomic("add", 1)
-        walk(control, thread)
+        run_jobs(control, thread)
         epoch.atomic("add", 1)
         _wait_while(control, lambda: inside.load_atomic() > 0)
     with when(thread > 0):
@@ -146,7 +147,7 @@ def dispatch(control: Value, thread: Value, *_: Value) -> None:
             with when((now % 2 > 0) & (now > served.get())):
                 inside.atomic("add", 1)
                 with when(epoch.load_atomic().equals(now)):  # still open, so thread 0 will wait for this one to leave
-                    walk(control, thread)
+                    run_jobs(control, thread)
                 inside.atomic("add", -1)
                 served.set(now)
                 tries.set(0)

@@ -1,4 +1,4 @@
-"""A mixture of experts: choose them, list the tokens of each, and multiply each list by its own expert's matrix.
+"""Mixture-of-experts kernels: top-k routing, grouping tokens by expert, the grouped matmul, and the weighted sum.
 
 A pair is one of a token's choices, numbered token × chosen + rank. An expert that no pair names is never read.
 """
@@ -7,22 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import add
 
+from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.kernels.arithmetic import (
     LOG2_E,
     exp2,
     floats,
     fma,
-    fold,
+    reduce_lanes,
+    lane_numbers,
     lanes_below,
-    load_some,
+    load_lanes,
     maximum,
     minimum,
     pieces,
-    store_some,
+    store_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Rows, Tile, inline, kernel
 from nextoken.backends.cpu.kernels.matmul import input_stride, matmul, quantise
-from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Dense, Format, round_up
+from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Dense, Format
 from nextoken.backends.cpu.kernels.vector import (
     F32,
     I32,
@@ -52,22 +54,22 @@ def _inside(at: Value, count: int) -> Value:
 
 
 @contextmanager
-def _ranked(x: Value, count: int, wanted: int) -> Iterator[tuple[Value, Value]]:
-    """Loop over (rank, place) of the `wanted` largest magnitudes. They compare as integers, so even NaNs have ranks."""
+def _top_k(x: Value, count: int, k: int) -> Iterator[tuple[Value, Value]]:
+    """Loop over (rank, index) of the `k` greatest magnitudes. They compare as integers, so even NaNs have ranks."""
     keys = scratch(4 * round_up(count, LANES))
     with loop(0, 4 * count, 4 * LANES) as at:
         keys.at(at).store(select(_inside(at, count), x.at(at).load(VI) & 0x7FFFFFFF, NONE))
-    with loop(0, wanted) as rank:
-        best, places = Var(const(VI, NONE)), Var(const(VI, 0))
+    with loop(0, k) as rank:
+        best, indices = Var(const(VI, NONE)), Var(const(VI, 0))
         with loop(0, 4 * count, 4 * LANES) as at:
             key = keys.at(at).load(VI)
-            here = const(VI, list(range(LANES))) + (at // 4).to("trunc", I32).splat()
-            places.set(select(key > best.get(), here, places.get()))
+            here = lane_numbers() + (at // 4).to("trunc", I32).splat()
+            indices.set(select(key > best.get(), here, indices.get()))
             best.set(maximum(best.get(), key))
-        leading = select(best.get().equals(fold(best.get(), maximum)), places.get(), count)
-        place = fold(leading, minimum).lane().to("zext", I64)
-        keys.at(place * 4).store(const(I32, NONE))
-        yield rank, place
+        leading = select(best.get().equals(reduce_lanes(best.get(), maximum)), indices.get(), count)
+        index = reduce_lanes(leading, minimum).lane().to("zext", I64)
+        keys.at(index * 4).store(const(I32, NONE))
+        yield rank, index
 
 
 @kernel
@@ -78,30 +80,30 @@ def route(tile: Tile, count: int, chosen: int, rescaled: bool) -> None:
         def scores(at: Value) -> Value:
             return select(_inside(at, count), x[row].at(at).load(), float("-inf"))
 
-        top, mass, kept = Var(floats(float("-inf"))), Var(floats(0)), Var(const(F32, 0.0))
+        top, row_sum, kept = Var(floats(float("-inf"))), Var(floats(0)), Var(const(F32, 0.0))
         with loop(0, 4 * count, 4 * LANES) as at:
             top.set(maximum(top.get(), scores(at)))
-        peak = fold(top.get(), maximum)
+        row_max = reduce_lanes(top.get(), maximum)
         with loop(0, 4 * count, 4 * LANES) as at:
-            weights.at(at).store(weight := exp2((scores(at) - peak) * LOG2_E))
-            mass.set(mass.get() + weight)
+            weights.at(at).store(weight := exp2((scores(at) - row_max) * LOG2_E))
+            row_sum.set(row_sum.get() + weight)
             out[row].at(at).store(floats(0))
-        with _ranked(weights, count, chosen) as (_, place):
-            out[row].at(place * 4).store(weight := weights.at(place * 4).load(F32))
+        with _top_k(weights, count, chosen) as (_, index):
+            out[row].at(index * 4).store(weight := weights.at(index * 4).load(F32))
             kept.set(kept.get() + weight)
-        divisor = kept.get().splat() if rescaled else fold(mass.get(), add)
+        divisor = kept.get().splat() if rescaled else reduce_lanes(row_sum.get(), add)
         with loop(0, 4 * count, 4 * LANES) as at:
             out[row].at(at).store(out[row].at(at).load() / divisor)
 
 
 @kernel
-def top_k(tile: Tile, count: int, wanted: int, part: str) -> None:
+def top_k(tile: Tile, count: int, k: int, part: str) -> None:
     out, x = tile.buffer(), tile.buffer()
-    with loop(0, tile.rows) as row, _ranked(x[row], count, wanted) as (rank, place):
-        out[row].at(rank * 4).store(place.to("sitofp", F32) if part == "places" else x[row].at(place * 4).load(F32))
+    with loop(0, tile.rows) as row, _top_k(x[row], count, k) as (rank, index):
+        out[row].at(rank * 4).store(index.to("sitofp", F32) if part == "places" else x[row].at(index * 4).load(F32))
 
 
-class Lists:
+class ExpertLists:
     """Which pairs chose each expert, in 64-bit words: how many are in use, which, and a linked list for each."""
 
     def __init__(self, start: Value, experts: int) -> None:
@@ -123,9 +125,9 @@ class Lists:
 
 
 @kernel
-def group(tile: Tile, experts: int, chosen: int) -> None:
+def group_by_expert(tile: Tile, experts: int, chosen: int) -> None:
     """One tile covers every token."""
-    lists, choices, used = Lists(tile.pointer(), experts), tile.buffer(), Var(0)
+    lists, choices, used = ExpertLists(tile.pointer(), experts), tile.buffer(), Var(0)
     with loop(0, experts) as expert:
         lists.first(expert).store(const(I64, NONE))
     with loop(0, tile.rows * chosen) as pair:
@@ -148,12 +150,12 @@ def workspace_bytes(form: Format, width: int) -> int:
 
 def tiles(outputs: int, chosen: int) -> int:
     """With one token, each tile has one expert. With more, it takes every `chosen`-th of those in use."""
-    return chosen * -(-outputs // OUTPUTS)
+    return chosen * ceil_div(outputs, OUTPUTS)
 
 
 @kernel
-def round_inputs(tile: Tile, form: Bytes, width: int, runs: int) -> None:
-    """A row holds `runs` inputs, and each is rounded alone."""
+def quantize_inputs(tile: Tile, form: Bytes, width: int, runs: int) -> None:
+    """A row holds `runs` inputs, and each is quantized alone."""
     out, x, balance = tile.buffer(), tile.buffer(), tile.buffer()
     with loop(0, runs) as run:
         parts = out.across(run * form.row_bytes(width)), x.across(run * (4 * width)), balance
@@ -163,7 +165,7 @@ def round_inputs(tile: Tile, form: Bytes, width: int, runs: int) -> None:
 @kernel
 def expert_matmul(tile: Tile, form: Format, width: int, outputs: int, experts: int, chosen: int, shared: bool) -> None:
     """Gather an expert's inputs, multiply them, and scatter the results. If `shared`, a token has only one input."""
-    out, x, workspace, lists = tile.buffer(), tile.buffer(), tile.buffer().start, Lists(tile.pointer(), experts)
+    out, x, workspace, lists = tile.buffer(), tile.buffer(), tile.buffer().start, ExpertLists(tile.pointer(), experts)
     matrices, matrix_bytes = tile.pointer(), tile.integer()
     results = Rows(workspace, integer(4 * OUTPUTS))
     inputs = Rows(results[GATHERED], integer(input_stride(form, width)))
@@ -203,9 +205,9 @@ def blend(tile: Tile, width: int, count: int) -> None:
     def weigh(row: Value, at: Operand, lanes: int) -> None:
         sum = Var(floats(0))
         with loop(0, count) as index:
-            value = load_some(x[row].at(index * (4 * width) + at), lanes)
+            value = load_lanes(x[row].at(index * (4 * width) + at), lanes)
             sum.set(fma(value, weights[row].at(index * 4).load(F32).splat(), sum.get()))
-        store_some(out[row].at(at), sum.get(), lanes)
+        store_lanes(out[row].at(at), sum.get(), lanes)
 
     whole = width // LANES * (4 * LANES)
     with loop(0, tile.rows) as row:

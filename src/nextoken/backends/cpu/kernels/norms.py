@@ -1,10 +1,10 @@
-"""The three parts of a norm, and the rotation of heads. Each works on runs of `width` floats within a row."""
+"""RMSNorm and LayerNorm in three parts: norm scale, division, and gain. Each works on runs of `width` floats."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nextoken.backends.cpu.kernels.arithmetic import floats, fma, load_some, pieces, sqrt, store_some, total
-from nextoken.backends.cpu.kernels.calling import Tile, kernel, token
+from nextoken.backends.cpu.kernels.arithmetic import floats, fma, load_lanes, pieces, sqrt, store_lanes, sum_lanes
+from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.vector import F32, LANES, Operand, Value, Var, loop
 
 
@@ -28,16 +28,16 @@ def _along(width: int, body: Callable[[Operand, int, int], None]) -> None:
 def _mean(width: int, term: Callable[[Operand, int, Value], Value]) -> Value:
     sums = [Var(floats(0)) for _ in range(4)]
     _along(width, lambda at, lanes, chain: sums[chain].set(term(at, lanes, sums[chain].get())))
-    return total([sum.get() for sum in sums]) / float(width)
+    return sum_lanes([sum.get() for sum in sums]) / float(width)
 
 
 def _centred(x: Value, width: int, centre: bool) -> Callable[[Operand, int], Value]:
     """Reads a vector of the run, less its mean if the norm centres. Lanes past the end are zero."""
     if not centre:
-        return lambda at, lanes: load_some(x.at(at), lanes)
-    mean = _mean(width, lambda at, lanes, sum: sum + load_some(x.at(at), lanes))
+        return lambda at, lanes: load_lanes(x.at(at), lanes)
+    mean = _mean(width, lambda at, lanes, sum: sum + load_lanes(x.at(at), lanes))
     return lambda at, lanes: (
-        load_some(x.at(at), lanes) - mean.shuffle([i if i < lanes else LANES for i in range(LANES)], floats(0))
+        load_lanes(x.at(at), lanes) - mean.shuffle([i if i < lanes else LANES for i in range(LANES)], floats(0))
     )
 
 
@@ -57,7 +57,7 @@ def normalise(tile: Tile, width: int, centre: bool) -> None:
     with runs(tile, width) as (row, index):
         read, target = _centred(x[row].at(index * (4 * width)), width, centre), out[row].at(index * (4 * width))
         factor = (1.0 / divisors[row].at(index * 4).load(F32)).splat()
-        _along(width, lambda at, lanes, _: store_some(target.at(at), read(at, lanes) * factor, lanes))
+        _along(width, lambda at, lanes, _: store_lanes(target.at(at), read(at, lanes) * factor, lanes))
 
 
 @kernel
@@ -67,23 +67,8 @@ def affine(tile: Tile, width: int, offset: float, biased: bool) -> None:
         source, target = x[row].at(index * (4 * width)), out[row].at(index * (4 * width))
 
         def apply(at: Operand, lanes: int, _: int) -> None:
-            value, gain = load_some(source.at(at), lanes), gains.at(at).load()
+            value, gain = load_lanes(source.at(at), lanes), gains.at(at).load()
             gain = gain + offset if offset else gain
-            store_some(target.at(at), fma(value, gain, biases.at(at).load()) if biased else value * gain, lanes)
+            store_lanes(target.at(at), fma(value, gain, biases.at(at).load()) if biased else value * gain, lanes)
 
         _along(width, apply)
-
-
-@kernel
-def rotate(tile: Tile, width: int, pairs: int) -> None:
-    """`angles` holds each position's cosines, then its sines."""
-    out, x, tokens, angles = tile.buffer(), tile.buffer(), tile.pointer(), tile.pointer()
-    with runs(tile, width) as (row, index):
-        source, target = x[row].at(index * (4 * width)), out[row].at(index * (4 * width))
-        turn = angles.at(token(tokens, tile.row + row)["position"] * (8 * pairs))
-        for at, lanes in pieces(pairs):
-            a, b, cos, sin = (load_some(p.at(at + half), lanes) for p in (source, turn) for half in (0, 4 * pairs))
-            store_some(target.at(at), a * cos - b * sin, lanes)
-            store_some(target.at(at + 4 * pairs), b * cos + a * sin, lanes)
-        for at, lanes in pieces(width - 2 * pairs):
-            store_some(target.at(8 * pairs + at), load_some(source.at(8 * pairs + at), lanes), lanes)

@@ -1,4 +1,4 @@
-"""Reading packed weights in registers, for the matrix product and for looking up a table's rows."""
+"""Unpacking and dequantizing panels of weights in registers, for the matmul and for the embedding lookup."""
 
 from functools import reduce
 from operator import or_

@@ -1,4 +1,4 @@
-"""Kernels that treat each number alone."""
+"""Elementwise kernels: activation functions, add, multiply and scale; and the gather of rows for the head."""
 
 import math
 from collections.abc import Callable

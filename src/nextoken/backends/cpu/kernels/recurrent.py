@@ -1,13 +1,14 @@
-"""The operations that carry a state along a sequence. A tile's row is a segment, whose tokens it takes in order.
+"""Recurrent layers: a short convolution and the gated delta rule. A tile's row is a segment, taken token by token.
 
-A segment's last tokens may be guesses that the next one takes back. So recent inputs are kept in rings, indexed by
-position, and nothing that cannot be undone is done for a guess.
+A segment may end in draft tokens, which the next one rolls back. So recent inputs are kept in ring buffers, indexed by
+position, and nothing that cannot be undone is done for a draft token.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
+from nextoken.arrays import round_up
 from nextoken.graph import ops
 from nextoken.backends.base import MAX_DRAFT_TOKENS
 from nextoken.backends.cpu.kernels.arithmetic import (
@@ -15,13 +16,13 @@ from nextoken.backends.cpu.kernels.arithmetic import (
     exp2,
     floats,
     fma,
-    load_some,
+    load_lanes,
     maximum,
     pieces,
-    store_some,
+    store_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Rows, Tile, kernel
-from nextoken.backends.cpu.layouts import SEQUENCE_FIELDS, round_up
+from nextoken.backends.cpu.layouts import SEQUENCE_FIELDS
 from nextoken.backends.cpu.kernels.vector import F32, I64, LANES, Value, Var, isa, loop, scratch, select, vector, when
 
 CHANNELS = 512  # in one tile of a convolution
@@ -49,7 +50,7 @@ class Ring:
 
 @dataclass(frozen=True)
 class DeltaHead:
-    """One head's state: the position that its matrix has reached, the matrix, and a ring of the guesses after it."""
+    """One head's state: the position that its matrix has reached, the matrix, and a ring of later draft tokens."""
 
     key_width: int
     value_width: int
@@ -60,7 +61,7 @@ class DeltaHead:
 
     @property
     def entry_widths(self) -> tuple[int, ...]:
-        """Floats in a guess's k, v, beta and decay."""
+        """Floats in a draft token's k, v, beta and decay."""
         return self.key_width, self.value_width, 1, 1
 
     @property
@@ -128,7 +129,7 @@ def convolve(tile: Tile, ring: Ring, biased: bool) -> None:
 
 @kernel
 def delta_rule(tile: Tile, head: DeltaHead, group: int) -> None:
-    """The tile's column is a head; `group` of them share a query and a key. Guesses that stood are replayed first."""
+    """The tile's column is a head; `group` of them share a query and a key. Accepted drafts are replayed first."""
     out, q, *inputs = (tile.buffer() for _ in range(6))
     segment, state = _sequence(tile)
     state, start, stop = state.at(tile.column * head.size), segment["start"], segment["stop"]
@@ -154,7 +155,7 @@ def delta_rule(tile: Tile, head: DeltaHead, group: int) -> None:
 
     # The matrix's columns do not affect each other, so it is stored, and run, in strips that fit the nearest cache.
     vectors, across = list(pieces(head.value_width)), isa().attention_tile[1]
-    spare, unwanted = scratch(4 * LANES * across * head.key_width), scratch(4 * head.value_width)
+    spare, discarded = scratch(4 * LANES * across * head.key_width), scratch(4 * head.value_width)
     for first in range(0, len(vectors), across):
         strip = vectors[first : first + across]
         stored = matrix.at(strip[0][0] * head.key_width)
@@ -163,17 +164,17 @@ def delta_rule(tile: Tile, head: DeltaHead, group: int) -> None:
             fresh, target = position >= start, select(position < certain, stored, spare)
             k, v, beta, decay = (select(fresh, *places) for places in entries(position))
             query = select(fresh, given(q, position, head.key_width, shared=True), k)
-            result = select(fresh, given(out, position, head.value_width), unwanted)
-            values = [load_some(v.at(at), lanes) for at, lanes in strip]
-            answers = _update(head, source.get(), target, query, k, values, _number(beta), _number(decay))
-            for (at, lanes), answer in zip(strip, answers, strict=True):
-                store_some(result.at(at), answer, lanes)
+            result = select(fresh, given(out, position, head.value_width), discarded)
+            values = [load_lanes(v.at(at), lanes) for at, lanes in strip]
+            outputs = _update(head, source.get(), target, query, k, values, _number(beta), _number(decay))
+            for (at, lanes), output in zip(strip, outputs, strict=True):
+                store_lanes(result.at(at), output, lanes)
             source.set(target)
 
     with loop(maximum(certain, start), stop) as position:
         for (from_step, in_ring), width in zip(entries(position), widths, strict=True):
             for at, lanes in pieces(width):
-                store_some(in_ring.at(at), load_some(from_step.at(at), lanes), lanes)
+                store_lanes(in_ring.at(at), load_lanes(from_step.at(at), lanes), lanes)
     state.store(certain)
 
 
@@ -194,8 +195,8 @@ def _update(
                 sum.set(fma(row((index * len(v) + column) * (4 * LANES), key, column), weight, sum.get()))
         return [sum.get() for sum in sums]
 
-    recalled = weighted_rows(k, lambda at, key, column: source.at(at).load())
-    corrections = [(value - old * decay) * beta for value, old in zip(v, recalled, strict=True)]
+    predicted = weighted_rows(k, lambda at, key, column: source.at(at).load())
+    corrections = [(value - old * decay) * beta for value, old in zip(v, predicted, strict=True)]
 
     def corrected(at: Value, key: Value, column: int) -> Value:
         target.at(at).store(row := fma(key, corrections[column], source.at(at).load() * decay))

@@ -1,4 +1,4 @@
-"""Loops that do nothing but read memory, or nothing but multiply."""
+"""Microbenchmarks for the roofline: loops that only read memory, or only multiply."""
 
 from functools import reduce
 from operator import add
@@ -35,7 +35,7 @@ def multiply(tile: Tile, integers: bool) -> None:
     with loop(0, tile.columns, chains()):
         for sum in sums:
             before = sum.get()
-            if integers and isa().dot not in ("vnni", "sdot"):  # or the product would be lifted out of the loop
+            if integers and isa().dot not in ("vnni", "sdot"):  # or the multiplication would be hoisted out of the loop
                 sum.set(dot_bytes(before, before, place.load(I32), False))
             else:
                 sum.set(dot_bytes(before, weights, x.lane(), False) if integers else fma(weights, x, before))

@@ -1,4 +1,4 @@
-"""Write vector code as Python expressions; llvmlite compiles it.
+"""The kernel language: SIMD code written as Python expressions, and traced to LLVM IR.
 
 Python loops unroll while a kernel is traced, so a register tile is a plain list. `loop`, `when` and `repeat`
 become machine loops and branches. Nothing is reassociated or contracted: the arithmetic is exactly as written.
@@ -122,7 +122,7 @@ class Value:
         _now.builder.store(value.raw, self.raw, align=1)
 
     def atomic(self, how: str, value: "Operand") -> "Value":
-        """Change the 64-bit word here with "add" or "xchg"; returns what it held."""
+        """Change the 64-bit word here with an operation such as "add"; returns what it held."""
         return Value(_now.builder.atomic_rmw(how, self.raw, integer(value).raw, "seq_cst"))
 
     def exchange_if(self, expected: "Value", value: "Value") -> "Value":

@@ -1,10 +1,11 @@
 """A step's batch as the tables that the cpu kernels read."""
 
+from nextoken.arrays import ceil_div
 from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
 from nextoken.backends.cpu.layouts import PARTITION, SPAN_FIELDS
 
-FEW = 16  # a segment of at most so many tokens shares each token's attention among threads
+SPLIT_KV_TOKENS = 16  # up to so many tokens in a segment, each token's partitions are split among threads
 
 
 class BatchTables:
@@ -19,17 +20,17 @@ class BatchTables:
             count = len(ids)
             if states:
                 sequences += first, start, stop, stop - segment.draft_tokens, *segment.blocks[Kind.STATES]
-            parts = -(-stop // PARTITION) if count <= FEW else 1
+            splits = ceil_div(stop, PARTITION) if count <= SPLIT_KV_TOKENS else 1
             for index, token in enumerate(ids):
-                tokens += token, start + index, table, partial + index * parts, parts
+                tokens += token, start + index, table, partial + index * splits, splits
             for index in range(0, count, span):
                 size = min(span, count - index)
-                if parts == 1:
-                    spans += first + index, size, 0, -(-(start + index + size) // PARTITION), partial + index
+                if splits == 1:
+                    spans += first + index, size, 0, ceil_div(start + index + size, PARTITION), partial + index
                 else:
-                    for part in range(parts):
-                        spans += first + index, size, part, part + 1, partial + index * parts + part
-            partial += count * parts
+                    for partition in range(splits):
+                        spans += first + index, size, partition, partition + 1, partial + index * splits + partition
+            partial += count * splits
         self.tables = tokens, batch.picked, spans, pages, window_pages, sequences
         # In the order of `jobs.Domain`.
         self.counts = batch.rows, len(batch.picked), len(spans) // len(SPAN_FIELDS), partial, len(pages), len(states)

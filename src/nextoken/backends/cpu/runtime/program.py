@@ -1,4 +1,4 @@
-"""One plan, ready to run: its table, and the Python that goes before, between and after the native calls."""
+"""A compiled plan, ready to run: its table of jobs, its buffers, and the host work around the native calls."""
 
 from array import array
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ KEEP_BYTES = 96 << 20  # an arena that one large step needed is given back once 
 class Arena:
     """The memory for a step's buffers. Programs take turns in it."""
 
-    holder: Table | None = None  # whose layout the views below follow
+    owner: Table | None = None  # whose layout the views below follow
     logits: Floats
     words: memoryview
 
@@ -50,24 +50,24 @@ class Program:
         jobs = [stage for stage in stages if isinstance(stage, Job)]
         self._table = Table(jobs, isa, self._scratch.ctypes.data, sizes.scratch)
 
-        self._stretches: list[tuple[int, HostWork | None]] = []  # run jobs up to this one, then do that
+        self._native_runs: list[tuple[int, HostWork | None]] = []  # run jobs up to this one, then do that
         count = 0
         for stage in stages:
             if isinstance(stage, HostWork):
-                self._stretches.append((count, stage))
+                self._native_runs.append((count, stage))
             else:
                 count += 1
-        self._stretches.append((count, None))
+        self._native_runs.append((count, None))
         counts = np.zeros(len(Domain), np.int64)
         self._counts, self._counts_address = counts.data.cast("B").cast("q"), counts.ctypes.data
         self._capacities: list[int] = []
         self._bound: tuple[int, list[int]] | None = None  # the arena's address and the capacities that the table has
 
     def run(self, backend: Backend, segments: Sequence[Segment], batch: BatchTables) -> list[Output]:
-        # Each step's weights push Python itself out of the processor's cache, so every line here is dear.
+        # Each step's weights push Python itself out of the processor's cache, so every line here is costly.
         arena = self._arena
         capacities = [1 << (count - 1 | 15).bit_length() if count else 16 for count in batch.counts]
-        if arena.holder is not self._table or capacities != self._capacities:
+        if arena.owner is not self._table or capacities != self._capacities:
             self._bind(capacities)
         for start, words in zip(self._table_starts, batch.tables, strict=True):
             if words:
@@ -77,7 +77,7 @@ class Program:
         for op in self._given:
             self._on_host(op, host, segments)
         done = 0
-        for stop, work in self._stretches:
+        for stop, work in self._native_runs:
             if stop > done:
                 self._thread_pool.run(self._table.address, done, stop, self._counts_address)
                 done = stop
@@ -97,7 +97,7 @@ class Program:
     def _bind(self, capacities: list[int]) -> None:
         """Lay the buffers out in the arena, with room for so many rows of each domain."""
         arena, bound = self._arena, self._bound
-        arena.holder = self._bound = None  # until all is done, in case of an interrupt
+        arena.owner = self._bound = None  # until all is done, in case of an interrupt
         self._capacities = capacities
         self._starts = [0, *accumulate(rows * size for rows, size in zip(capacities, self._row_bytes, strict=True))]
         arena.fit(self._starts[-1])
@@ -106,7 +106,7 @@ class Program:
             self._table.bind([address + start for start in self._starts], capacities)
         self._table_starts = [self._start(buffer) // 8 for buffer in self._tables]
         arena.logits, arena.words = self._view(LOGITS), arena.memory.data.cast("q")
-        arena.holder, self._bound = self._table, (address, capacities)
+        arena.owner, self._bound = self._table, (address, capacities)
 
     def _start(self, buffer: Buffer) -> int:
         return self._starts[buffer.domain] + buffer.offset * self._capacities[buffer.domain]

@@ -1,4 +1,4 @@
-"""The worker threads. They are Python threads that spend their time in native code, without the GIL."""
+"""The thread pool. Its workers are Python threads that run the native dispatch loop, without the GIL."""
 
 import ctypes
 import math
@@ -21,7 +21,7 @@ from nextoken.system.allocation import reserve
 
 MAX_THREADS = 256
 
-_Walker = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_DispatchLoop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 def default_threads() -> int:
@@ -58,28 +58,28 @@ def _sysctl(name: str) -> bytes:
     return b"" if failed else value.raw[: size.value]
 
 
-def _ways_to_wait() -> dict[str, int]:
+def _back_off_functions() -> dict[str, int]:
     if sys.platform == "win32":
         system = ctypes.windll.kernel32
         # Sleep(0) only gives up the time slice. Any more lasts until the clock's next tick, up to 15.6 ms away.
-        functions, nap_time = (system.SwitchToThread, system.Sleep), 0
+        functions, sleep_time = (system.SwitchToThread, system.Sleep), 0
     else:
         system = ctypes.CDLL(None)
-        functions, nap_time = (system.sched_yield, system.usleep), 50
-    give_way, nap = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
-    return {"yield": give_way, "nap": nap, "nap_time": nap_time}
+        functions, sleep_time = (system.sched_yield, system.usleep), 50
+    yield_thread, sleep = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    return {"yield": yield_thread, "sleep": sleep, "sleep_time": sleep_time}
 
 
 class _Worker:
-    def __init__(self, walk: Callable[[int, int], None], control: Array, index: int) -> None:
+    def __init__(self, loop: Callable[[int, int], None], control: Array, index: int) -> None:
         self.wanted, self.asleep, self._alive = threading.Event(), True, True
-        threading.Thread(target=self._serve, args=(walk, control, index), name="nextoken worker", daemon=True).start()
+        threading.Thread(target=self._serve, args=(loop, control, index), name="nextoken worker", daemon=True).start()
 
-    def _serve(self, walk: Callable[[int, int], None], control: Array, index: int) -> None:
+    def _serve(self, loop: Callable[[int, int], None], control: Array, index: int) -> None:
         while self.wanted.wait() and self._alive:
             self.asleep = False
             self.wanted.clear()
-            walk(control.ctypes.data, index)
+            loop(control.ctypes.data, index)
             self.asleep = True
             if not self._alive:
                 return
@@ -96,15 +96,15 @@ class ThreadPool:
         if threads > MAX_THREADS:
             raise OptionError(f"threads is {threads}; the limit is {MAX_THREADS}.", "threads")
         self.threads = threads
-        self._walk = _Walker(address(Kernel(dispatch.dispatch), isa))
+        self._loop = _DispatchLoop(address(Kernel(dispatch.dispatch), isa))
         self._process = 0
 
     def _start(self) -> None:
         """Also after a fork, which leaves the workers behind."""
         control = reserve(dispatch.control_bytes(self.threads)).view(np.int64)
         self._address, self._words = control.ctypes.data, control.data
-        self._set(threads=self.threads, **_ways_to_wait())
-        self._workers = [_Worker(self._walk, control, index) for index in range(1, self.threads)]
+        self._set(threads=self.threads, **_back_off_functions())
+        self._workers = [_Worker(self._loop, control, index) for index in range(1, self.threads)]
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
         self._process = os.getpid()  # last, so that an interrupted start is made again
@@ -122,4 +122,4 @@ class ThreadPool:
                 worker.wanted.set()
         words = self._words
         words[0], words[1], words[2], words[3] = table, first_job, stop_job, counts
-        self._walk(self._address, 0)
+        self._loop(self._address, 0)

@@ -1,4 +1,4 @@
-"""The bundles that kernels take. In a bundle, numbers are `tl.constexpr`, and a part that is absent is None."""
+"""Kernel arguments, in named tuples. Their numbers are `tl.constexpr`, and a part that is absent is None."""
 
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class Pages(NamedTuple):
 
 
 class Source(NamedTuple):
-    """What a product multiplies. With `squares`, the rows still have to be divided by their root mean square."""
+    """A matmul's input. With `squares`, the rows still have to be divided by their root mean square."""
 
     rows: Any
     squares: Any  # [tokens, pieces]: each the sum over some columns
@@ -52,7 +52,7 @@ class Source(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """One matrix's share of a product, and what becomes of its result, in this order."""
+    """One matrix of a fused matmul, and its epilogue, in this order."""
 
     matrix: Any
     bias: Any
@@ -70,5 +70,5 @@ class Projection(NamedTuple):
     squares: Any
     width: Any
     columns: Any  # for each program
-    first: Any  # its programs, among the product's
+    first: Any  # its programs, among the matmul's
     stop: Any

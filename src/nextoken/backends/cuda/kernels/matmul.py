@@ -1,17 +1,17 @@
-"""The matrix product, with everything that can ride on it: norm, bias, gate, rotation, residual and cache.
+"""The fused matmul. Its epilogue can do a norm, a bias, a gate, RoPE, the residual add and the KV write.
 
-An RMS norm is shared between two products. The one that writes the residual stream also writes it times the norm's
+An RMS norm is split between two matmuls. The one that writes the residual stream also writes it times the norm's
 gain, with sums of its squares. The next multiplies that as it is, and divides its result by the root mean square.
 """
 
 import triton
 import triton.language as tl
 
-from nextoken.backends.cuda.kernels.shared import activate, dot, read_angles, read_weights, write
+from nextoken.backends.cuda.kernels.common import activate, dot, read_angles, read_weights, write
 
 
 @triton.jit(do_not_specialize=["count"])
-def product(count, step, source, projections, ROWS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
+def matmul(count, step, source, projections, ROWS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
     """Grid: (tiles of tokens, tiles of columns of one projection after another)."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     tile = tl.program_id(1)
@@ -37,7 +37,7 @@ def _project(step, source, it, rows, live, tile, DEPTH: tl.constexpr, DTYPE: tl.
     divisor = _divisor(source, rows, live)
     a = tl.zeros((rows.shape[0], it.columns), tl.float32)
     b = tl.zeros((rows.shape[0], it.columns), tl.float32)
-    for block in range((source.width + DEPTH - 1) // DEPTH):
+    for block in range(triton.cdiv(source.width, DEPTH)):
         inputs = block * DEPTH + tl.arange(0, DEPTH)[None, :]
         at = source.rows + rows.to(tl.int64)[:, None] * source.width + inputs
         x = tl.load(at, mask=live[:, None] & (inputs < source.width), other=0)

@@ -1,4 +1,4 @@
-"""Kernels that look at one token's row at a time. They do what could not ride on a product.
+"""Row-wise kernels, for what could not be fused into a matmul: embedding, Hadamard, elementwise, RoPE and norms.
 
 Grid: (tiles of ROWS tokens, tiles of COLUMNS columns).
 """
@@ -6,7 +6,7 @@ Grid: (tiles of ROWS tokens, tiles of COLUMNS columns).
 import triton
 import triton.language as tl
 
-from nextoken.backends.cuda.kernels.shared import activate, dot, read_angles, read_weights, token_field, write
+from nextoken.backends.cuda.kernels.common import activate, dot, read_angles, read_weights, token_field, write
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def _hadamard(x):
     bits ^= bits >> 2
     bits ^= bits >> 1
     signs = (1 - 2 * (bits & 1)).to(tl.float32)
-    # Two bfloat16 halves keep 16 bits of each input, and let the matrix units do the work.
+    # Two bfloat16 halves keep 16 bits of each input, and let the tensor cores do the work.
     high = x.to(tl.bfloat16).to(tl.float32)
     return dot(high, signs, dot(x - high, signs, tl.zeros(x.shape, tl.float32), tl.bfloat16), tl.bfloat16)
 
@@ -41,7 +41,7 @@ def embed(
     count, step, table, balance, out,
     BY: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """With `balance`, the table's rows were rotated before they were rounded, and that is undone."""
+    """With `balance`, the table's rows were rotated before they were quantized, and that is undone."""
     rows, live, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
     y = read_weights(table, token_field(step, rows, live, BY), tl.program_id(1), COLUMNS).to(tl.float32)
     if balance is not None:
@@ -50,11 +50,11 @@ def embed(
 
 
 @triton.jit(do_not_specialize=["count"])
-def scramble(count, step, x, balance, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Inputs as rotated weights expect them (see `cpu/quantisers.py`), in whole tiles."""
+def hadamard(count, step, x, balance, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Inputs as rotated weights expect them, in whole tiles."""
     rows, live, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
     y = _hadamard(_read(x, rows, live, columns, inside, WIDTH) * tl.load(balance + columns)[None, :])
-    write(out, None, step, rows, live, columns, columns >= 0, y, (WIDTH + COLUMNS - 1) // COLUMNS * COLUMNS)
+    write(out, None, step, rows, live, columns, columns >= 0, y, triton.cdiv(WIDTH, COLUMNS) * COLUMNS)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -77,7 +77,7 @@ def pointwise(
 
 
 @triton.jit(do_not_specialize=["count"])
-def place(
+def rope_and_write(
     count, step, x, angles, out, cache, PAIRS: tl.constexpr, HEAD: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -86,10 +86,10 @@ def place(
     y = _read(x, rows, live, columns, inside, WIDTH)
     if angles is not None:
         dims = columns % HEAD
-        turns, low = dims < 2 * PAIRS, dims < PAIRS
-        partner = _read(x, rows, live, tl.where(low, columns + PAIRS, columns - PAIRS), inside & turns, WIDTH)
+        rotated, low = dims < 2 * PAIRS, dims < PAIRS
+        partner = _read(x, rows, live, tl.where(low, columns + PAIRS, columns - PAIRS), inside & rotated, WIDTH)
         cos, sin = read_angles(angles, step, rows, live, dims % PAIRS, PAIRS)
-        y = tl.where(turns[None, :], y * cos + tl.where(low[None, :], -partner, partner) * sin, y)
+        y = tl.where(rotated[None, :], y * cos + tl.where(low[None, :], -partner, partner) * sin, y)
     write(out, cache, step, rows, live, columns, inside, y, WIDTH)
 
 

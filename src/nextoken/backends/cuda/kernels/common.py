@@ -1,4 +1,4 @@
-"""Pieces that several kernels are built from."""
+"""Triton functions that several kernels call: dot, activations, dequantization, RoPE tables and the KV write."""
 
 import triton
 import triton.language as tl

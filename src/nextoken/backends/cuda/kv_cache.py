@@ -1,4 +1,4 @@
-"""The paged cache on the device, and the tables of rotary angles."""
+"""The paged KV cache on the device, and the RoPE tables."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ Part = Literal["keys", "values"]
 CONTEXTS = 64  # device memory is taken at once, so unless asked the cache holds no more than so many full contexts
 
 
-class Cache:
+class KvCache:
     """A page is [layer][keys, values][head][position][head width]. Layers with a window have pages of their own."""
 
     def __init__(self, device: Device, plan: Plan, dtype: torch.dtype, context: int, size: int | None) -> None:
