@@ -20,9 +20,9 @@ INTRODUCTION = f"""# Benchmark results
 
 `python -m bench.report` writes this page from `{RESULTS.as_posix()}`. [Speed](speed.md) has the summary, and
 [Benchmarks](../internals/benchmarks.md) the method. A figure is a median, and ± is half the range of its rounds.
-`exact`, `q8` and `q4` are held against peers on BF16, Q8_0 and Q4_0 files; a precision named for a GGUF type is nextoken
-on the peers' own file. In the commands, `peers` is a file of the arguments that name the peers, the GGUF folders and
-the prompts."""
+`exact`, `q8` and `q4` are held against peers on BF16, Q8_0 and Q4_0 files; a precision named for a GGUF type is
+nextoken on the peers' own file. In the commands, `peers` is a file of the arguments that name the peers, the GGUF
+folders and the prompts."""
 
 
 def pages(root: Path, sources: Sequence[Source]) -> dict[Path, str]:
@@ -69,8 +69,8 @@ def _headline(found: Sequence[Cell], hardware: str) -> str:
     for cell in by_measure.get("first token, s", [])[:1]:
         if theirs := cell.peers.get(TRANSFORMERS):
             parts.append(
-                f"From process start to first token, {short(cell.model)} takes {figure(cell.ours.median)} s, "
-                f"and {figure(theirs.median)} s in {TRANSFORMERS}."
+                f"From process start to first token, {short(cell.model)} takes {figure(cell.ours.median)} s "
+                f"with a warm disk cache, and {figure(theirs.median)} s in {TRANSFORMERS}."
             )
     return "\n" + "\n\n".join(parts) + "\n\n"
 
