@@ -6,19 +6,20 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Never, Unpack
 
 import numpy as np
 
 from nextoken import probes
 from nextoken.arrays import Floats
 from nextoken.backends import open_backend, quantized_copy
-from nextoken.backends.base import Progress
+from nextoken.backends.base import Backend, Progress
 from nextoken.backends.cache import PAGE, Kind
 from nextoken.checkpoint import Checkpoint, open_checkpoint
 from nextoken.engine import Engine, Reply, Request
 from nextoken.engine.builder import Prompt, RequestMaker
 from nextoken.engine.checks import switch, token_ids, whole_number
+from nextoken.engine.keywords import ChatKeywords, GenerateKeywords, PredictKeywords, TraceKeywords
 from nextoken.engine.stream import Stream, replies
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.graph.patches import Patches
@@ -29,6 +30,7 @@ from nextoken.system import memory
 
 Messages = str | Sequence[Mapping[str, Any]]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_PENALTY = 1.1  # the default repetition penalty of chat models and the toy
 IDLE_BYTES = 512 << 20  # what unused prefixes may take, unless the user has sized the cache
 
 
@@ -42,76 +44,128 @@ def load(
     chat_template: str | None = None,
     cache_bytes: int | str | None = None,
     progress: Progress | None = None,
-    **unknown: object,
+    **unknown: Never,
 ) -> Model:
     """Load a hub id, a folder, a .gguf file, or "toy".
 
-    `context` lowers the model's own. `chat_template` is a template's text. `cache_bytes` caps the KV and prefix
-    cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are prepared.
+    `precision` is "exact", "bf16", or quantization to "q8" or "q4". `context` lowers the model's own. `speculate` is
+    speculative decoding, which changes no reply. `chat_template` is a template's text. `cache_bytes` caps the KV and
+    prefix cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are prepared.
     """
+    # Whatever can be refused without the model is refused before it is downloaded.
     for name in unknown:
         raise OptionError(f"load has no option {name!r}. Sampling options belong to generate, chat and predict.", name)
-    threads, context = (
-        None if value is None else whole_number(name, value, 1)
-        for name, value in (("threads", threads), ("context", context))
-    )
+    threads = None if threads is None else whole_number("threads", threads, 1)
+    context = None if context is None else whole_number("context", context, 1)
     cache_bytes = None if cache_bytes is None else memory.byte_count("cache_bytes", cache_bytes)
     speculate = switch("speculate", speculate, True)
     if progress is not None and not callable(progress):
         raise OptionError(f"progress must be a function of (label, done, total), not {progress!r:.60}.", "progress")
+    if chat_template is not None:
+        from nextoken.chat.template import check_template  # only chat pays for importing Jinja
+
+        check_template(chat_template)
+
     checkpoint = open_checkpoint(source, context)
     own = checkpoint.architecture.context
     if context and context > own:
         raise OptionError(f"context is {context}, but this model's own is {own}; it can only be lowered.", "context")
+    context = context or checkpoint.architecture.context
     tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
     runner = open_backend(
         checkpoint.plan,
         checkpoint.weights,
-        context or own,
+        context,
         backend=backend,
         precision=precision,
         threads=threads,
         cache_bytes=cache_bytes,
         progress=progress,
     )
-    if not runner.layout.blocks[Kind.PAGES].number:
-        least = runner.layout.least_bytes
+    _require_one_page(runner)
+    identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
+    copy, idle_bytes = quantized_copy(runner, checkpoint.plan, checkpoint.weights), cache_bytes or IDLE_BYTES
+    engine = Engine(runner, checkpoint.plan, tokenizer, context, speculate, idle_bytes, identity, copy)
+    return Model(checkpoint, engine)
+
+
+def _require_one_page(backend: Backend) -> None:
+    if not backend.layout.blocks[Kind.PAGES].number:
+        least = backend.layout.least_bytes
         raise CapacityError(
             f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
             f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
-    identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
-    copy, idle_bytes = quantized_copy(runner, checkpoint.plan, checkpoint.weights), cache_bytes or IDLE_BYTES
-    engine = Engine(runner, checkpoint.plan, tokenizer, context or own, speculate, idle_bytes, identity, copy)
-    return Model(checkpoint, engine)
 
 
 class Model:
-    """A loaded model; `nextoken.load` makes one. Threads may share it, and their requests then share steps.
-
-    `options` are `max_tokens`, `stop`, `cache`, `cache_salt`, `ignore_end`, `patches`, `json_schema`, `regex` and the
-    sampling settings. The chat methods also take `tools`, `tool_choice` and `parallel_tool_calls`.
-    """
+    """A loaded model; `nextoken.load` makes one. Threads may share it, and their requests then share steps."""
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
         self.checkpoint, self.engine = checkpoint, engine
         self.name, self.architecture = checkpoint.name, checkpoint.architecture
         self.tokenizer, self.context, self.precision = engine.tokenizer, engine.context, engine.backend.precision
         penalised = self.tokenizer.chat_template is not None or self.architecture.family == "toy"
-        self.request = RequestMaker(engine, self.architecture.vocabulary, 1.1 if penalised else 1.0)
+        self.request = RequestMaker(engine, self.architecture.vocabulary, CHAT_PENALTY if penalised else 1.0)
 
     def __repr__(self) -> str:
         return f"<nextoken.Model {self.name}, {self.precision} on {self.engine.backend.name}>"
 
+    def warm(self) -> None:
+        """Prepare now the draft model that speculative decoding would otherwise prepare in the background."""
+        for drafter in self.engine.drafters:
+            drafter.warm()
+
+    def info(self) -> dict[str, Any]:
+        """Shapes, parameters, memory and the kernels in use."""
+        return summarise(self.checkpoint, self.engine)
+
+    # Text and tokens
+
     def encode(self, text: str, prepend_bos: bool = False) -> list[int]:
+        """The token ids of a raw text."""
         return self.tokenizer.encode(text, switch("prepend_bos", prepend_bos, False))
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The text of some token ids."""
         return self.tokenizer.decode(token_ids(ids, self.architecture.vocabulary))
 
     def chat_prompt(self, messages: Messages, tools: Any = None, **template_arguments: Any) -> list[int]:
         """The ids of a conversation in the model's chat template, ready for the reply."""
-        return self.tokenizer.chat_prompt(messages, tools, **template_arguments)
+        from nextoken.chat.prompt import encode_chat  # only chat pays for importing Jinja
+
+        return encode_chat(self.tokenizer, messages, tools, template_arguments=template_arguments)
+
+    # Generating
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateKeywords]) -> Reply:
+        """Continue the prompt."""
+        return self.stream(prompt, **options).reply
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateKeywords]) -> Stream:
+        """Continue the prompt, piece by piece."""
+        return Stream(self.engine, self.request(prompt, **options))
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[GenerateKeywords]) -> list[Reply]:
+        """Continue each prompt, by continuous batching. Each reply is the one that `generate` would give."""
+        if isinstance(prompts, str) or not np.iterable(prompts):
+            raise PromptError("generate_many takes a list of prompts; for one, use generate.")
+        return list(replies(self.engine, [self.request(prompt, **options) for prompt in prompts]))
+
+    def chat(
+        self, messages: Messages, template_arguments: Mapping[str, Any] | None = None, **options: Unpack[ChatKeywords]
+    ) -> Reply:
+        """Answer a message, or a list of {"role", "content"}."""
+        return self.stream_chat(messages, template_arguments, **options).reply
+
+    def stream_chat(
+        self, messages: Messages, template_arguments: Mapping[str, Any] | None = None, **options: Unpack[ChatKeywords]
+    ) -> Stream:
+        """Answer a message or a conversation, piece by piece."""
+        chat = self.request.chat(messages, template_arguments, **options)
+        return Stream(self.engine, chat.request, chat.reader())
+
+    # Scoring
 
     def logits(self, prompt: Prompt) -> Floats:
         """float32 [tokens, vocabulary]: at each position, the scores for the token after it."""
@@ -141,8 +195,8 @@ class Model:
         self._read(request, 0, reduce)
         return scores
 
-    def predict(self, prompt: Prompt, **options: Any) -> Prediction:
-        """One step, laid open. It takes the sampling settings and `patches`."""
+    def predict(self, prompt: Prompt, **options: Unpack[PredictKeywords]) -> Prediction:
+        """One step, laid open: the next token's candidates, and how one of them is chosen."""
         for name in options.keys() & {"max_tokens", "stop", "ignore_end"}:
             raise OptionError(f"predict makes one step, so it has no {name}; use generate.", name)
         request = self.request(prompt, max_tokens=0, **options)
@@ -151,30 +205,7 @@ class Model:
         sampler = Sampler(request.sampling, request.prompt, self.tokenizer.size, constraint=request.constraint)
         return Prediction(request.prompt, kept[0], sampler.explain(kept[0]), request.sampling, self.tokenizer)
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """Continue the prompt, piece by piece."""
-        return Stream(self.engine, self.request(prompt, **options))
-
-    def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        """Continue the prompt."""
-        return self.stream(prompt, **options).reply
-
-    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Reply]:
-        """Continue each prompt, in shared steps. Each reply is the one that `generate` would give."""
-        if isinstance(prompts, str) or not np.iterable(prompts):
-            raise PromptError("generate_many takes a list of prompts; for one, use generate.")
-        return list(replies(self.engine, [self.request(prompt, **options) for prompt in prompts]))
-
-    def stream_chat(
-        self, messages: Messages, template_arguments: Mapping[str, Any] | None = None, **options: Any
-    ) -> Stream:
-        """Answer a message or a conversation, piece by piece."""
-        chat = self.request.chat(messages, template_arguments, **options)
-        return Stream(self.engine, chat.request, chat.reader())
-
-    def chat(self, messages: Messages, **options: Any) -> Reply:
-        """Answer a message, or a list of {"role", "content"}."""
-        return self.stream_chat(messages, **options).reply
+    # Looking inside: see `probes/`
 
     @property
     def hooks(self) -> tuple[str, ...]:
@@ -196,7 +227,7 @@ class Model:
         start: int = 0,
         logits: Literal["all", "last"] = "all",
         memory_limit: int | str | None = None,
-        **options: Any,
+        **options: Unpack[TraceKeywords],
     ) -> probes.Trace:
         """Run the prompt and up to `max_tokens` more, and keep the values that `taps` names, from position `start` on.
 
@@ -214,7 +245,7 @@ class Model:
         return trace.prediction(self.tokenizer, step)
 
     def lens(self, prompt: Prompt | probes.Trace, position: int = -1, patches: Patches | None = None) -> probes.Lens:
-        """What the model would predict after `position` if it stopped at each layer."""
+        """The logit lens: what the model would predict after `position` if it stopped at each layer."""
         run = self._trace_or_reading(prompt, patches)
         return probes.apply_lens(self.checkpoint, self.engine, run, position)
 
@@ -225,7 +256,7 @@ class Model:
         other: int | str | None = None,
         patches: Patches | None = None,
     ) -> probes.Attribution:
-        """Why `token` and not `other`: their logit difference in parts. They default to the model's favourites."""
+        """Logit attribution: the logit of `token` less that of `other`, in parts. They default to the top two."""
         run = self._trace_or_reading(prompt, patches)
         return probes.attribute(self.checkpoint, self.engine, self.weights, run, token, other)
 
@@ -240,11 +271,11 @@ class Model:
     def compare(
         self,
         prompt: Prompt,
-        first: Mapping[str, Any] | None = None,
-        second: Mapping[str, Any] | None = None,
+        first: GenerateKeywords | None = None,
+        second: GenerateKeywords | None = None,
         *,
         other: Model | None = None,
-        **options: Any,
+        **options: Unpack[GenerateKeywords],
     ) -> probes.Comparison:
         """Generate twice, and say where the runs part and how far apart they are at each step.
 
@@ -274,14 +305,7 @@ class Model:
         requests = self._reading(prompt, None), self._reading(source, None)
         return probes.run_sweep(self.checkpoint, self.engine, *requests, token, other, hook, over, memory_limit)
 
-    def warm(self) -> None:
-        """Prepare now the draft model that speculation would otherwise prepare in the background."""
-        for drafter in self.engine.drafters:
-            drafter.warm()
-
-    def info(self) -> dict[str, Any]:
-        """Shapes, parameters, memory and the kernels in use."""
-        return summarise(self.checkpoint, self.engine)
+    # Helpers
 
     def _reading(self, prompt: Prompt, patches: Patches | None) -> Request:
         return self.request(prompt, max_tokens=0, patches=patches)

@@ -1,7 +1,7 @@
-"""The `nextoken` command.
+"""The `nextoken` command: find the subcommand, run it, and turn an error into a message and an exit status.
 
 To add a command, add a line to `COMMANDS` and write `cli/commands/<name>.py` with a function `<name>`. The module is
-imported only when that command is used. `cli/options.py` has the options that commands share.
+imported only when that command is used. What commands share is in `options/` and `rendering/`.
 """
 
 import errno
@@ -15,8 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from nextoken import __version__
-from nextoken.cli.groups import NO_VALUE, Commands, register
-from nextoken.cli.options import in_flags
+from nextoken.cli.registration import NO_VALUE, Commands, register
 from nextoken.cli.rendering.terminal import note
 from nextoken.errors import NextokenError
 
@@ -26,18 +25,18 @@ COMMANDS = {
     "predict": "Show the candidates for the next token.",
     "score": "Show how much each token of a text surprises the model.",
     "trace": "Walk from the text to the chosen token, with the real numbers.",
-    "lens": "Show what each layer would predict.",
-    "why": "Split the lead of one token over another among heads and layers.",
+    "lens": "Logit lens: show what each layer would predict.",
+    "why": "Logit attribution: split a token's lead among heads and layers.",
     "decisions": "Generate, and say who decided each token: model, penalty or draw.",
     "neighbours": "List the tokens nearest to a word in embedding space.",
     "similarity": "Measure how alike words' embeddings are.",
     "compare": "Generate twice, and show where and how far the runs part.",
-    "sweep": "Find where a difference between two prompts matters, by patching.",
+    "sweep": "Activation patching: find where two prompts' difference matters.",
     "explore": "Watch a model choose each token, in the browser.",
     "serve": "Serve the OpenAI API.",
     "batch": "Answer each line of a JSON Lines file.",
     "info": "Show a model's shapes, parameters, memory and kernels.",
-    "bench": "Time this machine, beside the most that it allows.",
+    "bench": "Time this machine, beside its roofline.",
     "cache": "Show or clear the disk cache.",
 }
 
@@ -52,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         _application(arguments[0] if arguments else "")(arguments or ["--help"], prog_name="nextoken")
     except NextokenError as error:
-        _fail(in_flags(error))
+        _fail(error.worded(lambda option: f"--{option.replace('_', '-')}"))
     except MemoryError:
         _fail("Out of memory. Try a smaller model, --precision q8 or a lower --context.")
     except OSError as error:

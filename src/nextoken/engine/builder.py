@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
 from typing import TYPE_CHECKING, Any
 
 from nextoken.chat.messages import check_tools
+from nextoken.chat.reply import ReplyReader
 from nextoken.engine import Engine, Request
 from nextoken.engine.checks import salt, switch, token_ids, whole_number
-from nextoken.errors import Code, NextokenError, OptionError, PromptError
+from nextoken.engine.keywords import GenerateKeywords
+from nextoken.errors import Code, OptionError, PromptError
 from nextoken.graph.patches import AffinePatch, PatchFunction
 from nextoken.sampling import Sampling
+from nextoken.sampling.settings import OPTIONS, refuse_unknown
 from nextoken.text.detokenizer import check_stops
 
 if TYPE_CHECKING:
-    from nextoken.chat.calls import CallReader
-    from nextoken.chat.grammar import Compiler, Grammar
-    from nextoken.chat.tools import Tools
+    from nextoken.chat.grammar.compiler import Compiler, Grammar
+    from nextoken.chat.tools.offer import Tools
 
 Prompt = str | Iterable[int]
 
@@ -39,8 +39,9 @@ class Chat:
     request: Request
     tools: "Tools | None"
 
-    def reader(self, choice: int = 0) -> "CallReader | None":
-        return self.tools.reader((self.request.prompt, self.request.sampling.seed, choice)) if self.tools else None
+    def reader(self, choice: int = 0) -> ReplyReader:
+        salt = self.request.prompt, self.request.sampling.seed, choice
+        return ReplyReader(self.tools.parser(salt) if self.tools else None)
 
 
 class RequestMaker:
@@ -88,18 +89,17 @@ class RequestMaker:
         parallel_tool_calls: bool = True,
         **options: Any,
     ) -> Chat:
-        tokenizer, arguments, offer = self.engine.tokenizer, template_arguments or {}, None
-        if not isinstance(arguments, Mapping) or arguments.keys() & {"messages", "tools", "self"}:
-            message = "template_arguments must map names other than messages and tools to values."
-            raise OptionError(message, "template_arguments")
+        from nextoken.chat.prompt import encode_chat  # only chat pays for importing Jinja
+
+        tokenizer, offer = self.engine.tokenizer, None
         if check_tools(tools):
-            from nextoken.chat.tools import Tools
+            from nextoken.chat.tools.offer import Tools
 
             offer = Tools(tokenizer, tools, tool_choice, switch("parallel_tool_calls", parallel_tool_calls, True))
-            messages, offer = offer.history(messages), offer if offer.offered else None
+            offer = offer if offer.offered else None
         elif tool_choice not in (None, "auto", "none"):
             raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")
-        prompt = tokenizer.chat_prompt(messages, offer and offer.definitions, **arguments)
+        prompt = encode_chat(tokenizer, messages, tools, tool_choice, template_arguments)
         # A reply stands alone, and loses a first space, unless a regex has asked for that space.
         return Chat(replace(self._request(prompt, offer, **options), continues=bool(options.get("regex"))), offer)
 
@@ -121,6 +121,7 @@ class RequestMaker:
     ) -> Request:
         for name in sampling.keys() & {"tools", "tool_choice"}:
             raise OptionError(f"{name} goes through the chat template. Use chat.", name)
+        refuse_unknown(sampling, {*OPTIONS, *GenerateKeywords.__annotations__})
         ignore_end = switch("ignore_end", ignore_end, False)
         constrained = offer is not None or json_schema is not None or regex is not None
         if constrained and ignore_end:
@@ -141,18 +142,12 @@ class RequestMaker:
 
     @cached_property
     def turn_end(self) -> tuple[int, ...]:
-        """The first tokens that the chat template writes after a reply. They need not include an end token."""
-        question = {"role": "user", "content": "Why?"}
-        chats = ([question, {"role": "assistant", "content": reply}, question] for reply in ("yes", "no"))
-        try:
-            first, second = map(self.engine.tokenizer.chat_prompt, chats)
-        except NextokenError:  # the template takes no such conversation
-            return ()
-        alike = sum(1 for _ in takewhile(bool, map(eq, reversed(first), reversed(second))))
-        return tuple(first[len(first) - alike :][:3])
+        from nextoken.chat.prompt import turn_end
+
+        return turn_end(self.engine.tokenizer)
 
     def _grammar(self, json_schema: Any, regex: str | None, offer: "Tools | None") -> "Grammar":
-        from nextoken.chat.grammar import json_rule, regex_rule
+        from nextoken.chat.grammar.rules import json_rule, regex_rule
 
         if json_schema is not None and regex is not None:
             raise OptionError("regex and a JSON schema cannot both shape one reply. Give one of them.", "regex")
@@ -164,6 +159,7 @@ class RequestMaker:
 
     @cached_property
     def _compile(self) -> "Compiler":
-        from nextoken.chat.grammar import Compiler
+        from nextoken.chat.grammar.compiler import Compiler
+        from nextoken.chat.tools.formats import MARKUP
 
-        return Compiler(self.engine.tokenizer)
+        return Compiler(self.engine.tokenizer, MARKUP)

@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from nextoken.engine.builder import Prompt
 from nextoken.errors import OptionError, PromptError
@@ -16,6 +16,7 @@ from nextoken.explorer import by_hand, opening, questions
 from nextoken.explorer.lab import Answer, Lab, switched_off
 from nextoken.explorer.record import record
 from nextoken.model import Model
+from nextoken.sampling.settings import SamplingKeywords
 from nextoken.system.atomic import replacing
 
 STATIC = Path(__file__).with_name("static")
@@ -33,9 +34,9 @@ def save_page(
     path: str | os.PathLike[str],
     max_tokens: int = TOKENS,
     off: Iterable[tuple[int, int]] = (),
-    **sampling: Any,
+    **sampling: Unpack[SamplingKeywords],
 ) -> None:
-    """Generate from a prompt, and save the run as a page. `off` has the (layer, head) of heads to switch off."""
+    """Generate from a prompt, and save the run as a page. `off` has the (layer, head) of heads to ablate."""
     ids, off = model.request.prompt(prompt), list(off)
     if len(ids) > questions.PROMPT_TOKENS:
         raise PromptError(f"The prompt has {len(ids)} tokens and a page holds {questions.PROMPT_TOKENS}; shorten it.")

@@ -1,10 +1,11 @@
 """What the page may ask, and its limits."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from nextoken.sampling import Sampling
+from nextoken.sampling.settings import NUMBERS, number_fields
 
 PROMPT_TOKENS = 2048
 PROMPT_CHARACTERS = 100_000
@@ -23,25 +24,25 @@ class Question(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Choosing(Question):
+_SamplingFields: Any = create_model("SamplingFields", sample=(bool, ...), **number_fields())
+
+
+class Choosing(Question, _SamplingFields):  # type: ignore[misc]
     """The sliders. They keep their values while the choice is greedy."""
 
-    sample: bool
+    # The page always sends these. Any other sampling option may be left out, and then has no effect.
     temperature: float
     top_k: int
     top_p: float
-    min_p: float = 0.0
     seed: int
     repetition_penalty: float
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = Field(default_factory=dict)
 
     @classmethod
     def showing(cls, sampling: Sampling) -> "Choosing":
         """For a greedy choice, the sliders rest where sampling would start."""
         values = Sampling.resolve(1.0, seed=1) if sampling.greedy else sampling
-        drawing = {name: getattr(values, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
+        drawing = {name: getattr(values, name) for name, rule in NUMBERS.items() if rule.draws}
         biases = {token: max(bias, -1e38) for token, bias in sampling.logit_bias.items()}  # JSON has no infinity
         return cls.model_validate(vars(sampling) | drawing | {"logit_bias": biases, "sample": not sampling.greedy})
 

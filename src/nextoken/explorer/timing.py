@@ -22,7 +22,7 @@ def timing(lab: Lab, question: Timing) -> Answer:
 
 
 def _measure(lab: Lab, question: Timing, count: int, cache: bool) -> list[Answer]:
-    """A tapped request is never guessed ahead, and one tapped from the start takes nothing from the prefix cache."""
+    """A tapped request gets no draft tokens, and one tapped from the start takes nothing from the prefix cache."""
     steps: list[Answer] = []
     positions, began = 0, 0.0
 

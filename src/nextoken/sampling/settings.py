@@ -1,44 +1,124 @@
-"""The options that say how a token is chosen: their defaults and their limits."""
+"""The sampling options, each declared once as a field of `Sampling`.
+
+The checks here, the command's flags, the server's fields and the explorer's sliders are all made from those fields.
+"""
 
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypedDict, get_args
 
 from nextoken.errors import OptionError
 
-_DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_k": 50, "top_p": 0.95, "min_p": 0.0}
-_DRAWING = (*_DEFAULTS, "seed")  # giving any of these turns sampling on
 
-_RANGES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
-    "temperature": (float, lambda x: 0 <= x < math.inf, "a number, 0 or more (0 takes the likeliest token)"),
-    "top_k": (int, lambda x: x >= 0, "a whole number, 0 or more (0 keeps every token)"),
-    "top_p": (float, lambda x: 0 < x <= 1, "a number above 0 and at most 1 (1 keeps every token)"),
-    "min_p": (float, lambda x: 0 <= x <= 1, "a number from 0 to 1 (0 keeps every token)"),
-    "seed": (int, lambda x: -(2**63) <= x < 2**64, "a whole number that fits in 64 bits"),
-    "repetition_penalty": (float, lambda x: 0 < x < math.inf, "a number above 0 (1 is no penalty)"),
-    "presence_penalty": (float, lambda x: abs(x) <= 100, "a number from -100 to 100 (0 is no penalty)"),
-    "frequency_penalty": (float, lambda x: abs(x) <= 100, "a number from -100 to 100 (0 is no penalty)"),
-}
-OPTIONS = (*_RANGES, "logit_bias", "sample")
-# To suggest:
-_OTHER_OPTIONS = ("max_tokens", "stop", "ignore_end", "cache", "cache_salt", "patches", "json_schema", "regex")
+@dataclass(frozen=True)
+class Number:
+    """A numeric option. `allows` tests its range, and `range` says it in words."""
+
+    kind: type[int] | type[float]
+    allows: Callable[[Any], bool]
+    range: str
+    help: str
+    draws: bool = False  # giving it turns sampling on
+    usual: float | None = None  # its value when sampling is on and it is not given
+
+    def check(self, name: str, value: Any) -> Any:
+        if isinstance(value, Integral if self.kind is int else Real) and not isinstance(value, bool):
+            try:
+                if self.allows(number := self.kind(value)):
+                    return number
+            except OverflowError:
+                pass
+        raise OptionError(f"{name} must be {self.range}, not {value!r}.", name)
 
 
 @dataclass(frozen=True)
 class Sampling:
     """Checked settings with nothing left unset. Build them with `resolve`; `Sampling()` is the plain argmax."""
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: Annotated[
+        float,
+        Number(
+            float,
+            lambda x: 0 <= x < math.inf,
+            "a number, 0 or more (0 takes the likeliest token)",
+            help="0 takes the likeliest token.",
+            draws=True,
+            usual=0.8,
+        ),
+    ] = 0.0
+    top_k: Annotated[
+        int,
+        Number(
+            int,
+            lambda x: x >= 0,
+            "a whole number, 0 or more (0 keeps every token)",
+            help="Keep this many tokens; 0 keeps all.",
+            draws=True,
+            usual=50,
+        ),
+    ] = 0
+    top_p: Annotated[
+        float,
+        Number(
+            float,
+            lambda x: 0 < x <= 1,
+            "a number above 0 and at most 1 (1 keeps every token)",
+            help="Keep this much probability.",
+            draws=True,
+            usual=0.95,
+        ),
+    ] = 1.0
+    min_p: Annotated[
+        float,
+        Number(
+            float,
+            lambda x: 0 <= x <= 1,
+            "a number from 0 to 1 (0 keeps every token)",
+            help="Drop tokens under this share of the best.",
+            draws=True,
+            usual=0.0,
+        ),
+    ] = 0.0
+    seed: Annotated[
+        int | None,
+        Number(
+            int,
+            lambda x: -(2**63) <= x < 2**64,
+            "a whole number that fits in 64 bits",
+            help="Repeat a draw. Default: a fresh seed.",
+            draws=True,
+        ),
+    ] = None
+    repetition_penalty: Annotated[
+        float,
+        Number(
+            float,
+            lambda x: 0 < x < math.inf,
+            "a number above 0 (1 is no penalty)",
+            help="Default: 1.1 for chat models, else 1.",
+        ),
+    ] = 1.0
+    presence_penalty: Annotated[
+        float,
+        Number(
+            float,
+            lambda x: abs(x) <= 100,
+            "a number from -100 to 100 (0 is no penalty)",
+            help="Taken off each token already generated.",
+        ),
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float,
+        Number(
+            float,
+            lambda x: abs(x) <= 100,
+            "a number from -100 to 100 (0 is no penalty)",
+            help="Taken off a token for each time it was generated.",
+        ),
+    ] = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     @property
@@ -48,10 +128,11 @@ class Sampling:
     @classmethod
     def resolve(cls, default_penalty: float, /, **options: Any) -> Self:
         """Check a caller's options and fill in the rest. An option that is None counts as not given."""
-        for name in options.keys() - OPTIONS:
-            raise _unknown(name)
-        given = {name: _number(name, options[name]) for name in _RANGES if options.get(name) is not None}
-        drawing = {name: given.pop(name) for name in _DRAWING if name in given}
+        refuse_unknown(options, OPTIONS)
+        given = {
+            name: rule.check(name, options[name]) for name, rule in NUMBERS.items() if options.get(name) is not None
+        }
+        drawing = {name: given.pop(name) for name in list(given) if NUMBERS[name].draws}
         given.setdefault("repetition_penalty", default_penalty)
         if options.get("logit_bias") is not None:
             given["logit_bias"] = _biases(options["logit_bias"])
@@ -64,18 +145,34 @@ class Sampling:
         if sample is not None and not sample:
             raise OptionError(f"sample is off, but {next(iter(drawing))} turns it on. Leave one out.", "sample")
         drawing.setdefault("seed", int.from_bytes(os.urandom(4)) >> 1)  # short to type, and exact in any JSON reader
-        return cls(**(_DEFAULTS | drawing | given))
+        usual = {name: rule.usual for name, rule in NUMBERS.items() if rule.usual is not None}
+        return cls(**(usual | drawing | given))
 
 
-def _number(name: str, value: Any) -> Any:
-    kind, allowed, expected = _RANGES[name]
-    if isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool):
-        try:
-            if allowed(kind(value)):
-                return kind(value)
-        except OverflowError:
-            pass
-    raise OptionError(f"{name} must be {expected}, not {value!r}.", name)
+NUMBERS: dict[str, Number] = {
+    each.name: rule for each in fields(Sampling) for rule in get_args(each.type) if isinstance(rule, Number)
+}
+OPTIONS = (*NUMBERS, "logit_bias", "sample")
+
+
+class SamplingKeywords(TypedDict, total=False):
+    """`OPTIONS` for editors and type checkers, which cannot follow a table that is built at run time."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    sample: bool | None
+
+
+def number_fields() -> dict[str, Any]:
+    """Each numeric option's (type, value that has no effect), as pydantic's `create_model` takes them."""
+    return {each.name: (get_args(each.type)[0], each.default) for each in fields(Sampling) if each.name in NUMBERS}
 
 
 def _biases(given: Any) -> dict[int, float]:
@@ -90,7 +187,14 @@ def _biases(given: Any) -> dict[int, float]:
     return {int(token): float(bias) if bias >= -1e30 else -math.inf for token, bias in given.items()}
 
 
-def _unknown(name: str) -> OptionError:
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    """Raise for the first name that is not known, and suggest the ones that may have been meant."""
+    for name in given:
+        if name not in known:
+            raise _unknown(name, known)
+
+
+def _unknown(name: str, known: Collection[str]) -> OptionError:
     from difflib import get_close_matches
 
     elsewhere = {
@@ -100,7 +204,6 @@ def _unknown(name: str) -> OptionError:
         "temp": "temperature",
         "enable_thinking": 'chat(..., template_arguments={"enable_thinking": ...})',
     }
-    near = [elsewhere[name]] if name in elsewhere else get_close_matches(name, [*OPTIONS, *_OTHER_OPTIONS], n=2)
-    near = [other for other in near if other != name]
+    near = [elsewhere[name]] if name in elsewhere else get_close_matches(name, known, n=2)
     cure = f"Did you mean {' or '.join(near)}?" if near else f"The options for choosing are {', '.join(OPTIONS)}."
     return OptionError(f"Unknown option {name!r}. {cure}", name)

@@ -3,9 +3,10 @@
 import json
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from nextoken.errors import OptionError
+from nextoken.sampling.settings import NUMBERS, number_fields
 
 MAX_CHOICES = 128  # n times the number of prompts
 MAX_TOP_LOGPROBS = 20
@@ -43,8 +44,11 @@ class StreamOptions(Strict):
     include_obfuscation: bool | None = None
 
 
-class Fields(Strict):
-    """What the two routes share, with OpenAI's defaults."""
+_SamplingFields: Any = create_model("SamplingFields", **number_fields())
+
+
+class Fields(Strict, _SamplingFields):  # type: ignore[misc]
+    """What the two routes share. Every sampling option is a field, and has no effect unless it is given."""
 
     RENAMED: ClassVar = {  # the Python API's names for some
         "json_schema": "response_format",
@@ -58,17 +62,14 @@ class Fields(Strict):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     stop: Any = None
-    seed: int | None = None
+    response_format: dict[str, Any] | None = None
+    # Where OpenAI has a default or a limit of its own:
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    top_p: float = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    response_format: dict[str, Any] | None = None
     # Not OpenAI's:
-    top_k: Annotated[int, Field(ge=-1)] = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0  # vLLM's clients send -1 for no limit
     regex: str | None = None
     ignore_eos: bool = False
     cache_salt: str | None = None
@@ -92,10 +93,9 @@ class Fields(Strict):
 
     def options(self) -> dict[str, Any]:
         """As the Python API takes them."""
-        same = ("stop", "seed", "temperature", "top_p", "min_p", "logit_bias", "regex", "cache_salt")
-        penalties = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+        same = (*NUMBERS, "logit_bias", "stop", "regex", "cache_salt")
         others = {"top_k": max(self.top_k, 0), "ignore_end": self.ignore_eos, "json_schema": self._schema()}
-        return {name: getattr(self, name) for name in (*same, *penalties)} | others
+        return {name: getattr(self, name) for name in same} | others
 
     def _schema(self) -> dict[str, Any] | None:
         match self.response_format:

@@ -1,4 +1,4 @@
-"""nextoken batch"""
+"""`nextoken batch`: answer each line of a JSON Lines file, here or on Ray."""
 
 import re
 import sys
@@ -10,7 +10,10 @@ from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import ModelOptions, SamplingOptions, StoppingOptions, option
+from nextoken.cli.options.flags import option
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.reply import StoppingOptions
+from nextoken.cli.options.sampling import SamplingOptions
 from nextoken.cli.rendering.terminal import note, progress
 from nextoken.errors import NextokenError, OptionError
 
@@ -29,7 +32,7 @@ def batch(
 ) -> None:
     """Answer each line of a file: OpenAI's batch format, {"prompt": ...} or {"messages": ...}.
 
-    The options for choosing and stopping are defaults for the last two forms.
+    The sampling and stopping options are defaults for the last two forms.
     """
     from nextoken.batch import cluster, output, rows
     from nextoken.batch.job import Job

@@ -1,4 +1,4 @@
-"""nextoken cache"""
+"""`nextoken cache`: show or clear the disk cache."""
 
 from dataclasses import asdict
 from datetime import datetime
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import Json
+from nextoken.cli.options.flags import Json
 from nextoken.cli.rendering.terminal import harmless, print_json, show, table, write
 from nextoken.system import disk_cache, memory
 

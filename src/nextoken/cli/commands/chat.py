@@ -1,11 +1,15 @@
-"""nextoken chat"""
+"""`nextoken chat`: answer a message, or hold a conversation."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from nextoken.cli.options import Json, MessageOptions, ModelOptions, SamplingOptions, ShapeOptions, StoppingOptions
-from nextoken.cli.reading import read_lines
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.reading import read_lines
+from nextoken.cli.options.reply import ShapeOptions, StoppingOptions
+from nextoken.cli.options.sampling import SamplingOptions
+from nextoken.cli.options.text import MessageOptions
 from nextoken.cli.rendering.reply import show_reply
 from nextoken.cli.rendering.terminal import note
 from nextoken.errors import PromptError

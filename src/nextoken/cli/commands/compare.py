@@ -1,13 +1,16 @@
-"""nextoken compare"""
+"""`nextoken compare`: generate twice, and show where the runs part and their KL divergence."""
 
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from nextoken.cli.commands.decisions import MaxTokens
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions, parse_pairs
-from nextoken.cli.patching import PatchOptions
+from nextoken.cli.options.flags import Json, parse_pairs
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.patching import PatchOptions
+from nextoken.cli.options.reply import MaxTokens
+from nextoken.cli.options.sampling import SamplingOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table, write
 from nextoken.errors import OptionError
 from nextoken.probes import Comparison
@@ -30,7 +33,7 @@ def compare(
 ) -> None:
     """Generate twice, and show where the runs first part and the KL divergence at each step.
 
-    Patches apply to the second run alone. --vs takes model, precision, backend, or an option for choosing.
+    Patches apply to the second run alone. --vs takes model, precision, backend, or a sampling option.
     """
     options, text, patches = sampling.keywords(), source.read(), patching.patches()
     changes = {name.replace("-", "_"): value for name, value in parse_pairs(vs, "vs").items()}
@@ -40,7 +43,7 @@ def compare(
     Sampling.resolve(1.0, **options | changes)
     model = loader.load()
     other = replace(loader, **loading).load() if loading else None  # type: ignore[arg-type]
-    second = changes | {"patches": patches}
+    second: Any = changes | {"patches": patches}
     result = model.compare(source.prompt(model, text), {}, second, other=other, max_tokens=max_tokens, **options)
     if json:
         print_json(asdict(result))

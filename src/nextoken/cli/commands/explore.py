@@ -1,22 +1,23 @@
-"""nextoken explore"""
+"""`nextoken explore`: serve the explorer's page, and open a browser on it."""
 
 import os
 import sys
 from typing import Annotated
 
-from nextoken.cli.commands.serve import ApiKey
-from nextoken.cli.options import ModelOptions, option
+from nextoken.cli.options.flags import option
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.server import AllowHost, AllowOrigin, ApiKey, Host
 from nextoken.cli.rendering.terminal import note
 
 
 def explore(
     loader: ModelOptions,
-    host: Annotated[str, option("Server", "Default: 127.0.0.1. Beyond loopback, it needs a key.")] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Annotated[int, option("Server", "Default: 8001. 0 takes any free port.")] = 8001,
     no_browser: Annotated[bool, option("Server", "Only print the page's address.", "--no-browser")] = False,
     api_key: ApiKey = None,
-    allow_host: Annotated[list[str] | None, option("Server", "Another name for this host.", metavar="NAME")] = None,
-    allow_origin: Annotated[list[str] | None, option("Server", "Another origin that may call.", metavar="URL")] = None,
+    allow_host: AllowHost = None,
+    allow_origin: AllowOrigin = None,
 ) -> None:
     """Watch a model choose each token, in the browser."""
     from nextoken.server import listen

@@ -1,8 +1,12 @@
-"""nextoken generate"""
+"""`nextoken generate`: continue a text."""
 
 from typing import Annotated
 
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, ShapeOptions, StoppingOptions, TextOptions, option
+from nextoken.cli.options.flags import Json, option
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.reply import ShapeOptions, StoppingOptions
+from nextoken.cli.options.sampling import SamplingOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.reply import show_reply
 
 NoCache = Annotated[bool, option("Model", "The textbook loop: recompute every position at every step.", "--no-cache")]

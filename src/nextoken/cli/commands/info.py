@@ -1,8 +1,9 @@
-"""nextoken info"""
+"""`nextoken info`: show a model's shapes, parameters, memory and kernels."""
 
 from typing import Any
 
-from nextoken.cli.options import Json, ModelOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
 from nextoken.cli.rendering.terminal import harmless, print_json, show, table
 from nextoken.system import memory
 

@@ -1,12 +1,14 @@
-"""nextoken lens"""
+"""`nextoken lens`: the logit lens, or what each layer would predict."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import Json, ModelOptions, TextOptions
-from nextoken.cli.patching import PatchOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.patching import PatchOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.terminal import print_json, quoted, show, table
 
 
@@ -26,14 +28,14 @@ def lens(
     text, patches = source.read(), patching.patches()
     model = loader.load()
     result = model.lens(source.prompt(model, text), position, patches)
-    guesses = [result.top(row, top) for row in range(len(result.labels))]
+    leaders = [result.top(row, top) for row in range(len(result.labels))]
     ranks = result.ranks(result.top(-1, 1)[0].id if token is None else token)
     if json:
-        leaders = [list(map(asdict, row)) for row in guesses]
-        print_json({"position": result.position, "labels": result.labels, "top": leaders, "ranks": ranks})
+        listed = [list(map(asdict, row)) for row in leaders]
+        print_json({"position": result.position, "labels": result.labels, "top": listed, "ranks": ranks})
         return
-    followed = quoted(guesses[-1][0].text if token is None else token)
-    rows = table("after", f"rank of {followed}", *["token", "prob"] * len(guesses[0]), left=("after", "token"))
-    for label, rank, row in zip(result.labels, ranks, guesses, strict=True):
-        rows.add_row(label, str(rank), *(cell for guess in row for cell in (quoted(guess.text), f"{guess.prob:.3f}")))
+    followed = quoted(leaders[-1][0].text if token is None else token)
+    rows = table("after", f"rank of {followed}", *["token", "prob"] * len(leaders[0]), left=("after", "token"))
+    for label, rank, row in zip(result.labels, ranks, leaders, strict=True):
+        rows.add_row(label, str(rank), *(cell for one in row for cell in (quoted(one.text), f"{one.prob:.3f}")))
     show(rows)

@@ -1,13 +1,14 @@
-"""nextoken neighbours"""
+"""`nextoken neighbours`: list the tokens nearest to a word in embedding space."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import Json, ModelOptions
-from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table, write
-from nextoken.probes.words import Word
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table
+from nextoken.cli.rendering.words import say_if_several
 
 
 def neighbours(
@@ -26,9 +27,3 @@ def neighbours(
         rows.add_row(quoted(near.text), str(near.id), f"{near.similarity:.4f}", bar(near.similarity))
     show(rows)
     say_if_several(result.word)
-
-
-def say_if_several(*words: Word) -> None:
-    for word in words:
-        if word.note:
-            write(f"\n{word.note}. Their embeddings are averaged.\n")

@@ -1,11 +1,14 @@
-"""nextoken predict"""
+"""`nextoken predict`: show the candidates for the next token."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.sampling import SamplingOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table, write
 from nextoken.probes.prediction import Prediction
 

@@ -1,10 +1,12 @@
-"""nextoken score"""
+"""`nextoken score`: show each token's surprise, and the text's perplexity."""
 
 import math
 
 import numpy as np
 
-from nextoken.cli.options import Json, ModelOptions, TextOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table, write
 from nextoken.errors import PromptError
 

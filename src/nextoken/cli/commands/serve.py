@@ -1,36 +1,25 @@
-"""nextoken serve"""
+"""`nextoken serve`: serve the OpenAI API."""
 
 import gc
 from contextlib import suppress
 from typing import Annotated
 
-import typer
-
-from nextoken.cli.options import ModelOptions, option
+from nextoken.cli.options.flags import option
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.server import AllowHost, AllowOrigin, ApiKey, Host
 from nextoken.cli.rendering.terminal import note
 from nextoken.errors import NextokenError
-
-ApiKey = Annotated[
-    str | None,
-    typer.Option(
-        help="Ask for this key on every route.", envvar="NEXTOKEN_API_KEY", metavar="KEY", rich_help_panel="Server"
-    ),
-]
 
 
 def serve(
     loader: ModelOptions,
-    host: Annotated[str, option("Server", "Default: 127.0.0.1. Beyond loopback, it needs a key.")] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Annotated[int, option("Server", "Default: 8000. 0 takes any free port.")] = 8000,
     api_key: ApiKey = None,
     name: Annotated[str | None, option("Server", "The model's name in the API. Default: as given to -m.")] = None,
     max_queue: Annotated[int, option("Server", "Unfinished replies, past which it says 429. Default: 512.")] = 512,
-    allow_host: Annotated[
-        list[str] | None, option("Server", "Another name by which clients reach it. Repeatable.", metavar="NAME")
-    ] = None,
-    allow_origin: Annotated[
-        list[str] | None, option("Server", "A web origin that may call it (CORS). Repeatable.", metavar="URL")
-    ] = None,
+    allow_host: AllowHost = None,
+    allow_origin: AllowOrigin = None,
 ) -> None:
     """Serve the OpenAI API for one model."""
     from nextoken.engine.checks import whole_number

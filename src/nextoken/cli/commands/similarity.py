@@ -1,13 +1,14 @@
-"""nextoken similarity"""
+"""`nextoken similarity`: measure the cosine between words' embeddings."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from nextoken.cli.commands.neighbours import say_if_several
-from nextoken.cli.options import Json, ModelOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
 from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table
+from nextoken.cli.rendering.words import say_if_several
 
 
 def similarity(

@@ -1,11 +1,13 @@
-"""nextoken sweep"""
+"""`nextoken sweep`: activation patching, over layers and positions or heads."""
 
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from nextoken.cli.options import Json, ModelOptions, TextOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.terminal import print_json, quoted, show, table, write
 from nextoken.probes import Sweep
 

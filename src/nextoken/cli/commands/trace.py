@@ -1,4 +1,4 @@
-"""nextoken trace"""
+"""`nextoken trace`: show, save or load the activations of a run."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,10 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from nextoken.cli.commands.decisions import show_decisions
-from nextoken.cli.options import Json, ModelOptions, SamplingOptions, TextOptions, size_option
-from nextoken.cli.patching import PatchOptions
+from nextoken.cli.options.flags import Json, size_option
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.patching import PatchOptions
+from nextoken.cli.options.sampling import SamplingOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering import walk
+from nextoken.cli.rendering.decisions import show_decisions
 from nextoken.cli.rendering.terminal import note, print_json, quoted, show, table, write
 from nextoken.errors import OptionError
 from nextoken.graph.edits import matching

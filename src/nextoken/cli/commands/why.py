@@ -1,12 +1,14 @@
-"""nextoken why"""
+"""`nextoken why`: logit attribution, or each head's and layer's part in one token's lead."""
 
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import Json, ModelOptions, TextOptions
-from nextoken.cli.patching import PatchOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
+from nextoken.cli.options.patching import PatchOptions
+from nextoken.cli.options.text import TextOptions
 from nextoken.cli.rendering.terminal import bar, print_json, quoted, show, table, write
 
 
@@ -19,9 +21,9 @@ def why(
     top: Annotated[int, typer.Option(min=1, help="How many parts to list.")] = 15,
     json: Json = False,
 ) -> None:
-    """Why this token and not that one: split the difference of their logits.
+    """Logit attribution. Why this token and not that one: split the difference of their logits.
 
-    The parts are the embedding, each head, each feed-forward and any bias, and they add up to the difference.
+    The parts are the embedding, each head, each MLP and any bias, and they add up to the difference.
     """
     text, patches = source.read(), patching.patches()
     model = loader.load()

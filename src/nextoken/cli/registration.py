@@ -1,4 +1,4 @@
-"""Lets a command take a dataclass of options as one parameter, which typer alone cannot do."""
+"""Register a command with typer, spreading each dataclass of options into flags, which typer alone cannot do."""
 
 import inspect
 from collections.abc import Callable

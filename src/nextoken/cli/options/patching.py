@@ -1,4 +1,4 @@
-"""The patches that the command line can name."""
+"""The options that patch the forward pass: ablation of heads, and steering."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 
 from nextoken import probes
-from nextoken.cli.options import option
+from nextoken.cli.options.flags import option
 from nextoken.errors import OptionError
 
 if TYPE_CHECKING:
@@ -19,7 +19,8 @@ class PatchOptions:
     """Changes to make in the forward pass."""
 
     zero_head: Annotated[
-        list[str] | None, option("Patching", "Switch a head off, such as 9.6. Repeatable.", metavar="LAYER.HEAD")
+        list[str] | None,
+        option("Patching", "Ablate a head: set its output to zero, as in 9.6. Repeatable.", metavar="LAYER.HEAD"),
     ] = None
     steer: Annotated[
         list[str] | None,
