@@ -139,11 +139,12 @@ def test_activation(function):
 
 
 @pytest.mark.parametrize("width", [1, 20, 72, 4100])
-def test_sums_and_multiples(width):
+def test_elementwise(width):
     rig, x = Rig(19), normal(19, width)
     x[:3, -1] = SPECIALS
     a, b = rig.given("a", x), rig.given("b", normal(19, width, seed=1))
-    names = rig.add("sum", a, b), rig.multiply("product", a, b), rig.scale("half", a, 0.5)
+    keep = rig.given("keep", (normal(19, width, seed=2) > 0) & np.isfinite(x))
+    names = rig.add("sum", a, b), rig.multiply("product", a, b), rig.scale("half", a, 0.5), rig.mask("masked", a, keep)
     values = rig.open().run()
     for name in names:
         np.testing.assert_array_equal(values[name], rig.expected(name))

@@ -47,6 +47,7 @@ def kernels():
         x = rig.given("x", normal(1, 8))
         for function in ACTIVATIONS:
             rig.activate(function, x, function)
+        rig.mask("masked", x, x)
         rig.scale("half", x, 0.5)
         rig.attention("z", *[normal(1, 2, 256)] * 3, Attention(2, 2, 256, 1.0))
         rig.open("q8").run()

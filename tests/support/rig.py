@@ -68,13 +68,17 @@ class Rig(Recorder):
         self.tensors[name] = tensor
         return self.linear(name, x, name, tensor.shape[:1], bias)
 
+    def mask(self, name, x, keep):
+        return self._record(ops.Mask(name, (x, keep), self._shape(x)))
+
     def attention(self, name, q, k, v, spec, layer=0):
         keys = self.kv_write(f"{name}.keys", self.given(f"{name}.k", k), layer, spec, "keys")
         values = self.kv_write(f"{name}.values", self.given(f"{name}.v", v), layer, spec, "values")
         return self.attend(name, self.given(f"{name}.q", q), keys, values, layer, spec)
 
     def open(self, precision="exact", threads=2):
-        """A back end expects a head, so a small one is added."""
+        """A back end expects an embedding and a head, so small ones are added."""
+        self.embed("head.ids", "head.ids", 1000, 8, by="id")
         self.matmul(LOGITS, self.given("head.x", normal(self.positions, 8)), dense(1000, 8))
         plan = self.plan()
         for name, shape in plan.weights.items():

@@ -18,7 +18,7 @@ from nextoken.backends.cpu.runtime.program import Arena, Program
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool
 from nextoken.backends.cpu.weights.store import Store
 from nextoken.graph import ops
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.plan import Plan
 from nextoken.system.allocation import reserve
 
 STEP_WEIGHTS = 25 * 10**10  # tokens × weights in one step: about a second at most, so that Ctrl-C is heard
@@ -37,7 +37,7 @@ class CpuBackend(Backend):
         self._matmuls = [store.matrices[op.weight] for op in plan.ops if isinstance(op, ops.Linear)]
         tokens = STEP_WEIGHTS // sum(matrix.rows * matrix.width for matrix in self._matmuls)
         self.chunk = min(max(round_up(tokens, 96), 96), 512)
-        self._vocabulary = plan.named[LOGITS].width
+        self._vocabulary = plan.vocabulary
 
         attends = [
             (cache.head(op), op.attention.heads // op.attention.kv_heads)

@@ -17,9 +17,8 @@ from nextoken.backends.cuda.kv_cache import KvCache, Part
 from nextoken.backends.cuda.lowering import Lowering
 from nextoken.backends.cuda.program import Program
 from nextoken.backends.cuda.store import Store
-from nextoken.backends.host import by_segment
 from nextoken.graph import ops
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.plan import Plan
 
 MAX_PROGRAMS = 32
 PROGRAM_BYTES = 1 << 30  # what programs that are not running may keep
@@ -33,7 +32,7 @@ class CudaBackend(Backend):
         self.device, self.store, self.cache = device, store, cache
         self.precision, self.weight_bytes = store.precision, store.size
         self.layout = cache.layout
-        self._vocabulary = plan.named[LOGITS].width
+        self._vocabulary = plan.vocabulary
         self._step_bytes = sum(store.matrices[op.weight].size for op in plan.ops if isinstance(op, ops.Linear))
         self._programs: dict[tuple[Plan, bool, tuple[int, ...]], Program] = {}
 
@@ -47,13 +46,8 @@ class CudaBackend(Backend):
             return [outputs[id(segment)] for segment in segments]
 
     def _run(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
-        batch = Batch(segments, self._vocabulary, self.layout)
-        tables = BatchTables(batch, tiles.span(self.precision == "exact"))
-        program = self._program(plan, segments[0].decode, tables.capacities)
-        logits, taps = program.run(self, tables)
-        if len(logits) > len(batch.picked):  # a patch or tap at the very end kept every row
-            logits = logits[batch.picked]
-        return list(map(Output, by_segment(self.device.fetch(logits), segments, picked=True), taps))
+        tables = BatchTables(Batch(segments, self._vocabulary, self.layout), tiles.span(self.precision == "exact"))
+        return self._program(plan, segments[0].decode, tables.capacities).run(self, tables)
 
     def _program(self, plan: Plan, decode: bool, capacities: tuple[int, ...]) -> Program:
         programs, key = self._programs, (plan, decode, capacities)

@@ -25,7 +25,7 @@ _LEAST = (16, 16, 16, 4096)
 class BatchTables:
     def __init__(self, batch: Batch, span: int) -> None:
         """`span` tokens attend together."""
-        self.segments, picked, (pages, window_pages, _) = batch.segments, batch.picked, batch.blocks
+        self.segments, self.picked, (pages, window_pages, _) = batch.segments, batch.picked, batch.blocks
         tokens: list[int] = []
         spans: list[int] = []
         for segment, (first, entry) in zip(batch.segments, batch.starts, strict=True):
@@ -34,11 +34,11 @@ class BatchTables:
                 tokens += token, segment.start + index, entry, count - index
             spans += range(first, first + count, span)
 
-        self.counts = batch.rows, len(picked), len(spans), len(pages)
+        self.counts = batch.rows, len(self.picked), len(spans), len(pages)
         self.capacities = tuple(max(1 << (n - 1).bit_length(), m) for n, m in zip(self.counts, _LEAST, strict=True))
         starts = table_starts(self.capacities)
         self.words: Array = np.zeros(starts[Domain.PAGES] + 2 * len(pages), np.int32)
-        for start, table in zip(starts, (tokens, picked, spans), strict=False):
+        for start, table in zip(starts, (tokens, self.picked, spans), strict=False):
             self.words[start : start + len(table)] = table
         self.words[starts[Domain.PAGES] :].reshape(-1, 2).T[:] = pages, window_pages or pages
 

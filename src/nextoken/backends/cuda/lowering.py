@@ -20,7 +20,7 @@ from nextoken.backends.cuda.launches import Buffer, HostWork, Launch
 from nextoken.backends.cuda.store import Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.plan import Plan
 
 
 class Lowering:
@@ -35,6 +35,7 @@ class Lowering:
         self._sources: dict[tuple[str, int], Source] = {}
         self._writers: dict[Buffer, Member] = {}
         self._open: dict[Buffer, FusedMatmul] = {}  # by the rows that they read
+        self.output: Buffer | None = None
         picked = frozenset() if decode else plan.picked
         self._domains = {op.name: Domain.PICKED if op.name in picked else Domain.TOKENS for op in plan.ops}
 
@@ -47,9 +48,9 @@ class Lowering:
                 self._host(op)
             elif isinstance(op, ops.Attend):
                 self._value(op.name, store.dtype if op.name in matmul_inputs else torch.float32)
-            elif op.name == LOGITS:
-                self.logits = self._value(op.name)
-                self._open.clear()  # what is only tapped joins no launch that the logits depend on
+            if op.name == plan.output:
+                self.output = self._value(op.name)
+                self._open.clear()  # what is only tapped joins no launch that the output depends on
         self.taps = {name: self._anywhere(name) for name in plan.taps}
         self.stages = [it.launch(store, cache) if isinstance(it, FusedMatmul) else it for it in self._stages]
 
@@ -115,7 +116,7 @@ class Lowering:
                 )
             case ops.Attend():
                 self._attend(op, out)
-            case ops.Add() | ops.Multiply() | ops.Scale() | ops.Activate() | ops.Pick():
+            case ops.Add() | ops.Multiply() | ops.Mask() | ops.Scale() | ops.Activate() | ops.Pick():
                 x, other, *_ = *map(self._value, op.inputs), None
                 detail = float(op.factor) if isinstance(op, ops.Scale) else getattr(op, "function", None)
                 self._rowwise(rowwise.pointwise, op, x, other, out, KIND=type(op).__name__, DETAIL=detail)
@@ -200,7 +201,7 @@ class Lowering:
         keys, values = (self._kv_write(it) for it in map(self._producer, op.inputs[1:]) if isinstance(it, ops.KvWrite))
         tile = tiles.attention_tile(group, spec.head_width, self._decode, self._exact)
         splits = tiles.SPLITS if self._decode else 1
-        constants = {"HEADS": spec.heads, "GROUP": group, "WINDOW": spec.window or None, "SHARES": splits}
+        constants = {"HEADS": spec.heads, "GROUP": group, "WINDOW": spec.window or None, "SPLITS": splits}
         constants |= {"ROWS": tile.rows, "PADDED": tile.padded, "BLOCK": tile.block}
         constants |= {"DTYPE": operand_type(self._store), "num_warps": tile.warps, "num_stages": tile.stages}
         if not self._decode:
@@ -210,5 +211,5 @@ class Lowering:
         partials, sums = Buffer(Domain.TOKENS, splits * op.width), Buffer(Domain.TOKENS, splits * spec.heads * 2)
         split = q, keys, values, partials, sums, float(spec.scale)
         self._stages.append(Launch(attention.attend, Domain.TOKENS, 1, (spec.kv_heads, splits), split, constants))
-        constants = {"HEADS": spec.heads, "WIDTH": spec.head_width, "SHARES": splits, "num_warps": 1}
+        constants = {"HEADS": spec.heads, "WIDTH": spec.head_width, "SPLITS": splits, "num_warps": 1}
         self._stages.append(Launch(attention.merge, Domain.TOKENS, 1, (spec.heads,), (partials, sums, out), constants))

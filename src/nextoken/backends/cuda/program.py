@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import Backend
+from nextoken.backends.base import NO_OUTPUT, Backend, Output
 from nextoken.backends.cuda.batch import BatchTables, Domain, table_starts
 from nextoken.backends.cuda.device import Device
 from nextoken.backends.cuda.kernels.arguments import Step
@@ -37,8 +37,7 @@ class Program:
         self._launches = [it for it in self._rest if not isinstance(it, HostWork)]
         self._graphs: dict[tuple[int, ...], Callable[[], None] | None] = {}
 
-    def run(self, backend: Backend, batch: BatchTables) -> tuple[torch.Tensor, list[dict[str, Floats]]]:
-        """Queue a step. Returns its logits, still on the device, and each segment's taps."""
+    def run(self, backend: Backend, batch: BatchTables) -> list[Output]:
         self._device.send(batch.words, self._words[: len(batch.words)])
         host = Host(self._lowering.plan, backend, batch.segments)
         counts = batch.counts[: Domain.PAGES]  # no grid depends on the pages
@@ -53,8 +52,19 @@ class Program:
                 else:
                     stage(counts)
         taps = {name: self._read(name, where, batch, host) for name, where in self._lowering.taps.items()}
-        logits = self._memory[self._lowering.logits][: batch.counts[self._lowering.logits.domain]]
-        return logits, [{name: values[index] for name, values in taps.items()} for index in range(len(batch.segments))]
+        each = ({name: values[index] for name, values in taps.items()} for index in range(len(batch.segments)))
+        return list(map(Output, self._output(batch), each))
+
+    def _output(self, batch: BatchTables) -> list[Floats]:
+        """Each segment's rows of the plan's output."""
+        plan, buffer = self._lowering.plan, self._lowering.output
+        if not (plan.output and buffer):
+            return [NO_OUTPUT] * len(batch.segments)
+        rows = self._memory[buffer][: batch.counts[buffer.domain]]
+        if len(rows) > len(batch.picked):  # decode, or a patch or tap at the very end, kept every row
+            rows = rows[batch.picked]
+        values = self._device.fetch(rows).reshape(len(rows), *plan.named[plan.output].shape)
+        return by_segment(values, batch.segments, picked=True)
 
     def _replay(self, counts: tuple[int, ...]) -> None:
         """The first step of a size is launched kernel by kernel, which compiles what is new. The second is captured."""
@@ -76,7 +86,7 @@ class Program:
         """A buffer's memory goes to another of its shape after the last stage that touches it."""
         stages = self._lowering.stages
         last = {buffer: index for index, stage in enumerate(stages) for buffer in stage.buffers()}
-        for kept in (self._lowering.logits, *self._lowering.taps.values()):
+        for kept in (self._lowering.output, *self._lowering.taps.values()):
             if isinstance(kept, Buffer):
                 last[kept] = len(stages)
         memory: dict[Buffer, torch.Tensor] = {}

@@ -12,7 +12,7 @@ from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Quantised
 from nextoken.backends.cpu.weights.store import Matrix, Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.plan import Plan
 
 NO_WINDOW = 1 << 40
 
@@ -35,7 +35,7 @@ class Lowering(Builder):
             else:
                 self._lower(op)
             self._quantize_for_readers(op)
-        for name in (*plan.taps, LOGITS):
+        for name in plan.outputs:
             if name in self.buffers:
                 self.buffers[name].kept = True
 
@@ -74,6 +74,8 @@ class Lowering(Builder):
                 self.fusable(op, pointwise.add())
             case ops.Multiply():
                 self.fusable(op, pointwise.multiply())
+            case ops.Mask():
+                self.fusable(op, pointwise.mask())
             case ops.Scale():
                 self.fusable(op, pointwise.scale(), float(op.factor))
             case ops.Pick():
@@ -90,7 +92,8 @@ class Lowering(Builder):
             case _:
                 reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
                 native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
-                self.schedule.stages.append(HostWork(op, reads, self.result(op) if native else None))
+                writes = self.result(op) if native or op.name == self.plan.output else None
+                self.schedule.stages.append(HostWork(op, reads, writes))
 
     def _quantize_for_readers(self, op: ops.Op) -> None:
         """Integer matmuls read 8-bit activations. A value is quantized as soon as it is made, once for each form."""

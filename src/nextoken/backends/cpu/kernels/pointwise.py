@@ -1,4 +1,4 @@
-"""Elementwise kernels: activation functions, add, multiply and scale; and the gather of rows for the head."""
+"""Elementwise kernels: activation functions, add, multiply, mask and scale; and the gather of rows for the head."""
 
 import math
 from collections.abc import Callable
@@ -52,6 +52,13 @@ def multiply(tile: Tile) -> None:
     out, a, b = tile.buffer(), tile.buffer(), tile.buffer()
     with tile.vectors() as (row, at):
         out[row].at(at).store(a[row].at(at).load() * b[row].at(at).load())
+
+
+@kernel
+def mask(tile: Tile) -> None:
+    out, x, keep = tile.buffer(), tile.buffer(), tile.buffer()
+    with tile.vectors() as (row, at):
+        out[row].at(at).store(select(keep[row].at(at).load().equals(0.0), floats(0), x[row].at(at).load()))
 
 
 @kernel

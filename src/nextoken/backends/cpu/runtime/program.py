@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.base import NO_OUTPUT, Backend, Output, Segment
 from nextoken.backends.cpu.compiler.jobs import Buffer, Domain, HostWork, Job
 from nextoken.backends.cpu.compiler.lowering import Lowering
 from nextoken.backends.cpu.compiler.placement import place
@@ -17,7 +17,6 @@ from nextoken.backends.cpu.runtime.batch import BatchTables
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool
 from nextoken.backends.host import Host, by_segment
 from nextoken.graph import ops
-from nextoken.graph.plan import LOGITS
 from nextoken.system.allocation import reserve
 
 KEEP_BYTES = 96 << 20  # an arena that one large step needed is given back once steps are small again
@@ -105,7 +104,8 @@ class Program:
         if bound != (address, capacities):
             self._table.bind([address + start for start in self._starts], capacities)
         self._table_starts = [self._start(buffer) // 8 for buffer in self._tables]
-        arena.logits, arena.words = self._view(LOGITS), arena.memory.data.cast("q")
+        arena.logits = self._view(self._plan.output) if self._plan.output else NO_OUTPUT
+        arena.words = arena.memory.data.cast("q")
         arena.owner, self._bound = self._table, (address, capacities)
 
     def _start(self, buffer: Buffer) -> int:

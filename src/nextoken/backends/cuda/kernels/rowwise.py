@@ -69,6 +69,8 @@ def pointwise(
         y += _read(other, rows, live, columns, inside, WIDTH)
     elif KIND == "Multiply":
         y *= _read(other, rows, live, columns, inside, WIDTH)
+    elif KIND == "Mask":
+        y = tl.where(_read(other, rows, live, columns, inside, WIDTH) == 0, 0.0, y)
     elif KIND == "Scale":
         y *= DETAIL
     elif KIND == "Activate":
