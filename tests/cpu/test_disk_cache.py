@@ -11,7 +11,8 @@ import pytest
 from support.rig import assert_same_bits
 from support.synthetic import ids, load, run_script
 
-from nextoken.system import disk_cache, sources
+from nextoken.backends.cpu import sources
+from nextoken.system import disk_cache
 
 DATA = bytes(range(256)) * 5000  # more than one block
 DAMAGE = {
@@ -155,7 +156,7 @@ def test_clearing_spares_other_files(folder):
 
 def test_an_edit_of_any_module_that_packing_imports_changes_the_key(tmp_path, monkeypatch):
     script = (
-        "import sys, nextoken.checkpoint.gguf, nextoken.quant.calibration\n"
+        "import sys, nextoken.checkpoint.gguf, nextoken.backends.cpu.calibration\n"
         "print(*(m.__file__ for n, m in sys.modules.items() if n.startswith('nextoken')), sep='\\n')"
     )
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()

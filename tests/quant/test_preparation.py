@@ -9,7 +9,7 @@ from support.tiny import random_ids, write_tiny
 
 import nextoken
 from nextoken.backends.cpu.kernels.isa import choose
-from nextoken.backends.cpu.weights.preparation import prepare_store
+from nextoken.backends.cpu.preparation import Preparation
 from nextoken.backends.cpu.weights.store import packed_bytes
 from nextoken.checkpoint import open_checkpoint
 from nextoken.graph.weights import Tensor, Weights
@@ -41,16 +41,20 @@ def llama(tmp_path_factory):
     return open_checkpoint(write_tiny(tmp_path_factory.mktemp("llama"), "llama", hidden_size=132), None)
 
 
-def prepare(checkpoint, threads=1, progress=None, weights=None, **options):
-    return prepare_store(checkpoint.plan, weights or checkpoint.weights, "q4", choose(), threads, progress, **options)
+def preparation(checkpoint, weights=None):
+    return Preparation(checkpoint.plan, weights or checkpoint.weights, "q4", choose())
+
+
+def prepare(checkpoint, threads=1, progress=None, weights=None):
+    return preparation(checkpoint, weights).run(threads, progress)
 
 
 def divergence(source, texts):
-    exact, rounded = (nextoken.load(source, precision=precision) for precision in ("exact", "q4"))
+    exact, quantized = (nextoken.load(source, precision=precision) for precision in ("exact", "q4"))
     pairs = [
         (log_softmax(a), log_softmax(b))
         for ids in texts
-        for a, b in zip(exact.logits(ids), rounded.logits(ids), strict=True)
+        for a, b in zip(exact.logits(ids), quantized.logits(ids), strict=True)
     ]
     return np.mean([np.exp(a) @ (a - b) for a, b in pairs])
 
@@ -61,8 +65,8 @@ def test_calibration_brings_a_model_closer(family, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(calibration.Calibration, "run", lambda self: None)
         patch.setattr(disk_cache, "write", lambda file, parts: None)
-        rough = divergence(folder, texts)
-    assert divergence(folder, texts) < rough
+        uncalibrated = divergence(folder, texts)
+    assert divergence(folder, texts) < uncalibrated
 
 
 def test_bytes_do_not_depend_on_threads_or_batches(llama, monkeypatch):
@@ -73,13 +77,13 @@ def test_bytes_do_not_depend_on_threads_or_batches(llama, monkeypatch):
 
 
 def test_the_second_load_comes_from_the_disk(llama):
-    assert prepare(llama, cached_only=True) is None
+    assert preparation(llama).cached() is None
     reports = []
     first = prepare(llama, progress=lambda *report: reports.append(report))
     last = {label: (done, total) for label, done, total in reports}
     assert len(last) == 3
     assert all(done == total for done, total in last.values())
-    assert np.array_equal(prepare(llama, cached_only=True).memory, first.memory)
+    assert np.array_equal(preparation(llama).cached().memory, first.memory)
 
 
 @pytest.mark.parametrize("phase", ["Preparing", "Writing", "Calibrating"])
@@ -90,7 +94,7 @@ def test_an_interrupted_preparation_leaves_nothing(llama, phase):
 
     with pytest.raises(KeyboardInterrupt):
         prepare(llama, 2, interrupt)
-    assert prepare(llama, cached_only=True) is None
+    assert preparation(llama).cached() is None
 
 
 @pytest.mark.filterwarnings("error")

@@ -55,7 +55,7 @@ def quantized_copy(backend: Backend, plan: Plan, weights: Weights) -> QuantizedC
         return None
     from nextoken.backends.cpu.backend import CpuBackend
     from nextoken.backends.cpu.draft import CpuCopy
-    from nextoken.quant.formats import is_quantised
+    from nextoken.quant.formats import is_quantized
 
     assert isinstance(backend, CpuBackend)
-    return None if is_quantised(weights) else CpuCopy(backend, plan, weights)
+    return None if is_quantized(weights) else CpuCopy(backend, plan, weights)

@@ -31,18 +31,23 @@ class Grid:
 
 @dataclass(frozen=True)
 class Codes:
-    """Rows of quantised weights. The last axis of `factors` and `steps` is (scale,) or (scale, minimum)."""
+    """Rows of quantized weights. The last axis of `factors` and `steps` is (scale,) or (scale, minimum)."""
 
     grid: Grid
     codes: Array  # uint8 [rows, width]
     factors: Array  # float16 [rows, width / (span or group), 1 or 2]
     steps: Array | None = None  # int8 [rows, width / group, 1 or 2], with a span
 
-    def values(self) -> Floats:
-        rows, grid = len(self.codes), self.grid
+    def terms(self) -> Floats:
+        """Each group's scale, and any minimum: [rows, width / group, 1 or 2]."""
         terms = self.factors.astype(np.float32)
         if self.steps is not None:
             terms = np.repeat(terms, self.steps.shape[1] // terms.shape[1], axis=1) * self.steps
+        return terms
+
+    def values(self) -> Floats:
+        """Dequantized."""
+        rows, grid, terms = len(self.codes), self.grid, self.terms()
         groups = (self.codes.reshape(rows, -1, grid.group).astype(np.float32) - grid.zero) * terms[..., :1]
         values: Floats = (groups - terms[..., 1:] if grid.minimum else groups).reshape(rows, -1)
         return values

@@ -1,6 +1,6 @@
-"""The plan as a table of vector kernels that one native call walks on every thread.
+"""The cpu back end: a plan compiled to a table of vector kernels, which a dispatch loop runs on a thread pool.
 
-plan → `lowering` (kernel calls) → `jobs` (fused into tiles) → `placement` (barriers, memory) → `table` → `threads`.
+plan → `compiler/` (lowering, jobs, placement, table) → `runtime/` (program, thread pool) → `kernels/`.
 """
 
 from nextoken.backends.base import Backend, Progress
@@ -8,12 +8,12 @@ from nextoken.backends.cache import cache_budget
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.kernels import isa as isas
 from nextoken.backends.cpu.kv_cache import KvCache, cache_layout
+from nextoken.backends.cpu.preparation import Preparation
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool, default_threads
-from nextoken.backends.cpu.weights.preparation import prepare_store
 from nextoken.backends.cpu.weights.store import packed_bytes
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
-from nextoken.quant.formats import choose_formats, is_quantised
+from nextoken.quant.formats import choose_formats, is_quantized
 from nextoken.system import memory
 
 
@@ -26,7 +26,7 @@ def open_cpu(
     cache_bytes: int | None,
     progress: Progress | None,
 ) -> Backend:
-    precision = precision or ("q8" if is_quantised(weights) else "exact")
+    precision = precision or ("q8" if is_quantized(weights) else "exact")
     formats = choose_formats(plan, weights, precision)
     size = packed_bytes(plan, formats)
     if size > (free := memory.available()):
@@ -36,5 +36,5 @@ def open_cpu(
     thread_pool = ThreadPool(threads or default_threads(), isa)
     integers, budget = precision != "exact", cache_budget(cache_bytes, max(free - size, 0))
     cache = KvCache(plan, integers, cache_layout(plan, integers, context, budget))
-    store = prepare_store(plan, weights, precision, isa, thread_pool.threads, progress)
+    store = Preparation(plan, weights, precision, isa).run(thread_pool.threads, progress)
     return CpuBackend(plan, precision, store, cache, thread_pool, isa)

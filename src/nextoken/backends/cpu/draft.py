@@ -1,8 +1,8 @@
-"""The 5-bit copy of an `exact` model that drafts for it."""
+"""The draft model of speculative decoding: a 5-bit copy of an `exact` model, which shares its KV cache."""
 
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.backends.cpu.backend import CpuBackend
-from nextoken.backends.cpu.weights.preparation import prepare_store
+from nextoken.backends.cpu.preparation import Preparation
 from nextoken.backends.cpu.weights.store import packed_bytes
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
@@ -24,6 +24,7 @@ class CpuCopy(QuantizedCopy):
         target = self._target
         if self.size >= memory.available() // 2:
             return None
-        arguments = self._plan, self._weights, "draft", target.isa, threads or target.thread_pool.threads, progress
-        store = prepare_store(*arguments, cached_only=True) if cached_only else prepare_store(*arguments)
+        preparation = Preparation(self._plan, self._weights, "draft", target.isa)
+        threads = threads or target.thread_pool.threads
+        store = preparation.cached() if cached_only else preparation.run(threads, progress)
         return CpuBackend(self._plan, "draft", store, target.cache, target.thread_pool, target.isa) if store else None

@@ -1,19 +1,17 @@
-"""How weights, activations and the cache lie in memory. Packing code and kernels both take their offsets from here."""
+"""Memory layouts of weights, activations and the KV cache. Packing code and kernels take their offsets from here."""
 
 from dataclasses import dataclass
 from math import prod
 
+from nextoken.arrays import round_up
 from nextoken.backends.cache import PAGE
 from nextoken.graph.weights import Grid
+from nextoken.quant.formats import Format
+from nextoken.quant.hadamard import ROTATION
 
 PANEL = 32  # weight rows that are interleaved, so that each lane of two vectors is one output's own running sum
 LINE = 4 * PANEL  # bytes that hold 32 bits of each of a panel's rows
-ROTATION = 64  # inputs that one Hadamard transform mixes
-PARTITION = 4 * PAGE  # positions whose softmax is taken together. Segments are merged in order, whoever computes them.
-
-
-def round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+PARTITION = 4 * PAGE  # positions whose softmax is taken together. Partitions are merged in order, on any thread.
 
 
 def row_stride(size: int) -> int:
@@ -43,12 +41,12 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Bytes:
+class Int8Activations:
     """Activations in 8 bits. Each group is its codes, a float32 scale, and a word that undoes the weights' zero."""
 
     group: int
     zero: int  # the word is int32 −zero · Σ codes; or, for weights with a minimum, float32 −scale · Σ codes
-    rotated: bool  # first multiplied by a vector, then Hadamard-transformed
+    rotated: bool  # first multiplied by the channel scales, then Hadamard-transformed
 
     @property
     def group_bytes(self) -> int:
@@ -59,14 +57,14 @@ class Bytes:
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Quantized:
     """Integer weights. A panel is a run of blocks: float16 factors, int8 steps if any, then the codes.
 
     Codes go in quads, four inputs of one row to a lane. Each plane holds some of their bits, several quads to a line.
     """
 
     grid: Grid
-    rotated: bool = False  # see `quantisers.py`
+    rotated: bool = False  # see `quant/hadamard.py`
 
     @property
     def planes(self) -> tuple[int, ...]:
@@ -112,22 +110,26 @@ class Quantised:
         return round_up(width, self.block) // self.block * self.block_bytes
 
     @property
-    def activations(self) -> Bytes:
-        return Bytes(self.grid.group, self.grid.zero, self.rotated)
+    def activations(self) -> Int8Activations:
+        return Int8Activations(self.grid.group, self.grid.zero, self.rotated)
 
     def __str__(self) -> str:
         return f"{self.grid.bits} bits in groups of {self.grid.group}"
 
 
-Format = Dense | Quantised
+Layout = Dense | Quantized
 
 
-def weight_bytes(shape: tuple[int, ...], form: Format | None) -> tuple[int, int]:
-    """Bytes for a weight's numbers, and for its balance. Without a format it is flat float32."""
+def layout_of(form: Format) -> Layout:
+    return Quantized(form.stored, form.rotated) if isinstance(form.stored, Grid) else Dense(form.stored)
+
+
+def weight_bytes(shape: tuple[int, ...], form: Layout | None) -> tuple[int, int]:
+    """Bytes for a weight's numbers, and for its channel scales. Without a layout it is flat float32."""
     if form is None:
         return 4 * round_up(prod(shape), ROTATION), 0
-    balance = 4 * round_up(shape[1], ROTATION) if isinstance(form, Quantised) and form.rotated else 0
-    return round_up(shape[0], PANEL) // PANEL * form.panel_bytes(shape[1]), balance
+    channel_scales = 4 * round_up(shape[1], ROTATION) if isinstance(form, Quantized) and form.rotated else 0
+    return round_up(shape[0], PANEL) // PANEL * form.panel_bytes(shape[1]), channel_scales
 
 
 @dataclass(frozen=True)
@@ -166,4 +168,4 @@ class HeadCache:
 # Each step describes its tokens and its attention work in tables of 64-bit words.
 TOKEN_FIELDS = ("id", "position", "pages", "first_partial", "partials")
 SPAN_FIELDS = ("token", "tokens", "first_partition", "stop_partition", "partial")
-SEQUENCE_FIELDS = ("token", "start", "stop", "certain", "state")  # tokens from position `certain` on are guesses
+SEQUENCE_FIELDS = ("token", "start", "stop", "certain", "state")  # draft tokens start at position `certain`

@@ -1,15 +1,14 @@
-"""Jobs as the table of 64-bit words that native code reads (see `kernels/walker.py` and `kernels/calling.py`)."""
+"""Jobs as the table of 64-bit words that the dispatch loop reads (see `kernels/dispatch.py` and `kernels/calling.py`)."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
 
 import numpy as np
 
-from nextoken.backends.cpu.compiler.jobs import Argument, Domain, Fixed, Job, Use
+from nextoken.backends.cpu.compiler.jobs import Domain, Fixed, Job, Use
 from nextoken.backends.cpu.kernels.dispatch import CALL_HEADER, JOB_FIELDS
 from nextoken.backends.cpu.kernels.isa import Isa
-from nextoken.backends.cpu.kernels.jit import Kernel, address
+from nextoken.backends.cpu.kernels.jit import address
 
 
 class Table:
@@ -52,18 +51,3 @@ def _words(argument: Fixed | int | float) -> tuple[int, ...]:
     if isinstance(argument, Fixed):
         return argument.address, argument.per_thread, 0, argument.unit, argument.unit_bytes, 0
     return struct.unpack("I", struct.pack("f", argument)) if isinstance(argument, float) else (argument,)
-
-
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 5)
-
-
-def run_once(kernel: Kernel, isa: Isa, rows: int, columns: int, *arguments: np.ndarray | Argument) -> None:
-    """Call a kernel on this thread, with arrays for its buffers and one tile that covers them."""
-    words: list[int] = []
-    for argument in arguments:
-        assert not isinstance(argument, Use)
-        if isinstance(argument, np.ndarray):
-            words += argument.ctypes.data, 0, 0, 1, 0, argument.strides[0]
-        else:
-            words += _words(argument)
-    _Function(address(kernel, isa))(struct.pack(f"{len(words)}q", *words), 0, 0, rows, 0, columns)

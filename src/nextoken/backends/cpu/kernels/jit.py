@@ -1,5 +1,7 @@
-"""From a kernel's Python source to an address that can be called, by way of the disk cache."""
+"""JIT compilation: from a kernel's Python source to native code that can be called, through the disk cache."""
 
+import ctypes
+import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -7,6 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from nextoken.arrays import Array
 from nextoken.system import disk_cache
 from nextoken.backends.cpu.kernels.isa import Isa, runnable
 from nextoken.backends.cpu.sources import READERS, source_digest
@@ -15,6 +18,7 @@ from nextoken.system.locks import fork_safe_lock
 
 # Every native function takes (pointer to its arguments, thread, first row, rows, first column, columns).
 SIGNATURE = (PTR, I64, I64, I64, I64, I64)
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 5)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,14 @@ def address(kernel: Kernel, isa: Isa) -> int:
         with _lock:
             found = _addresses[key] = _addresses.get(key) or _load(kernel, isa)
     return found
+
+
+def run_once(kernel: Kernel, isa: Isa, rows: int, columns: int, *arguments: Array | int) -> None:
+    """Call a kernel on this thread, with arrays for its buffers and one tile that covers them (see `calling.py`)."""
+    words: list[int] = []
+    for argument in arguments:
+        words += (argument,) if isinstance(argument, int) else (argument.ctypes.data, 0, 0, 1, 0, argument.strides[0])
+    _Function(address(kernel, isa))(struct.pack(f"{len(words)}q", *words), 0, 0, rows, 0, columns)
 
 
 def _load(kernel: Kernel, isa: Isa) -> int:

@@ -1,1 +1,1 @@
-"""Weights packed for the cpu kernels, and kept in the disk cache."""
+"""Weights packed into panels for the cpu's matmul kernels."""

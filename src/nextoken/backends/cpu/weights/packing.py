@@ -1,9 +1,9 @@
-"""Between rows of weights and the panels that `layouts.py` describes."""
+"""Packing rows of weights into the panels that `layouts.py` describes, and unpacking them."""
 
 import numpy as np
 
-from nextoken.arrays import Array
-from nextoken.backends.cpu.layouts import PANEL, Dense, Quantised, round_up
+from nextoken.arrays import Array, ceil_div, round_up
+from nextoken.backends.cpu.layouts import PANEL, Dense, Quantized
 from nextoken.graph.weights import Codes
 
 
@@ -26,7 +26,7 @@ def pack_dense(form: Dense, rows: Array, out: Array) -> None:
     target[...] = panels.transpose(0, 2, 1)
 
 
-def pack_codes(form: Quantised, rows: Codes, out: Array) -> None:
+def pack_codes(form: Quantized, rows: Codes, out: Array) -> None:
     blocks = out.reshape(len(out), -1, form.block_bytes)
     shape = (len(out), PANEL, blocks.shape[1])
 
@@ -49,3 +49,25 @@ def pack_codes(form: Quantised, rows: Codes, out: Array) -> None:
                 low += bits
         quads = lines
     put(blocks[..., form.header_bytes :], quads)
+
+
+def unpack_codes(form: Quantized, panels: Array, start: int, stop: int) -> Codes:
+    """Rows `start` to `stop` of a matrix: the reverse of `pack_codes`."""
+    panels = panels[start // PANEL : ceil_div(stop, PANEL)]
+    blocks, rows = panels.reshape(len(panels), -1, form.block_bytes), stop - start
+
+    def take(low: int, high: int, dtype: type) -> Array:  # [panel, block, n, row] → [row, block · n]
+        numbers: Array = blocks[..., low:high].view(dtype).reshape(len(panels), blocks.shape[1], -1, PANEL)
+        return numbers.transpose(0, 3, 1, 2).reshape(len(panels) * PANEL, -1)[start % PANEL :][:rows]
+
+    factor_bytes = 2 * PANEL * form.terms
+    factors = take(0, factor_bytes, np.float16).reshape(rows, -1, form.terms)
+    steps = take(factor_bytes, form.header_bytes, np.int8).reshape(rows, -1, form.terms) if form.grid.span else None
+    lines = take(form.header_bytes, form.block_bytes, np.uint32).reshape(-1, form.run * form.grid.bits // 8)
+    quads = np.zeros((len(lines), form.run), np.uint32)
+    for quad in range(form.run):
+        low = 0
+        for line, shift, bits in form.places(quad):
+            quads[:, quad] |= (lines[:, line] >> shift & ((1 << bits) - 1) * 0x01010101) << low
+            low += bits
+    return Codes(form.grid, quads.view(np.uint8).reshape(rows, -1), factors, steps)
