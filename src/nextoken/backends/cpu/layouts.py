@@ -118,6 +118,7 @@ class Quantized:
 
 
 Layout = Dense | Quantized
+Quantised, Bytes = Quantized, Int8Activations
 
 
 def layout_of(form: Format) -> Layout:
