@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nextoken.graph import ops
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,7 @@ class Stage:
         nodes = [op for op in self.ops if op.name in needed]
         if entry := self.entry:
             nodes.insert(0, ops.Given(entry.name, (), entry.shape, entry.name, "add"))
-        nodes.append(ops.Pick(LOGITS, (nodes[-1].name,), nodes[-1].shape))  # every plan has logits; none are asked for
-        return Plan(tuple(nodes), whole.weights, tuple(taps), LOGITS)
+        return Plan(tuple(nodes), whole.weights, tuple(taps))
 
 
 def stages(plan: Plan) -> Iterator[Stage]:

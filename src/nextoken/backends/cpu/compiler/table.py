@@ -1,4 +1,4 @@
-"""Jobs as the table of 64-bit words that the dispatch loop reads (see `kernels/dispatch.py` and `kernels/calling.py`)."""
+"""Jobs as the table of 64-bit words that the dispatch loop reads (see `kernels/calling.py`)."""
 
 import struct
 from collections.abc import Sequence
