@@ -11,6 +11,8 @@ import nextoken
 from nextoken.batch import rows
 from nextoken.batch.job import Job
 from nextoken.batch.lines import MAX_LINE, Line
+from nextoken.chat.grammar import compiler
+from nextoken.engine import Engine
 
 
 def test_each_form_gives_the_python_apis_reply(batch, source, target, tiny_folder):
@@ -140,3 +142,26 @@ def test_an_unforeseen_failure_spoils_only_its_row_and_is_tried_again(batch, sou
     assert [row["error"] and row["error"]["code"] for row in read(target)] == [None, "internal_error", None, None]
     assert batch(source, target).status == 0
     assert not any(row["error"] for row in read(target))
+
+
+@pytest.mark.parametrize("form", [lambda body: body, lambda body: {"url": TEXT, "body": body}], ids=["short", "openai"])
+def test_rows_share_prefixes_only_under_one_cache_salt(batch, source, target, form, monkeypatch):
+    sequences, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda *given: sequences.append(submit(*given)) or sequences[-1])
+    monkeypatch.setattr(rows, "AHEAD", 1)
+    lines = [
+        form({"prompt": "A shared opening. " * 8, "max_tokens": 1, "cache_salt": salt})
+        for salt in ("a", "b", None, "a", 5)
+    ]
+    assert batch(write(source, lines), target).status == 0
+    assert [sequence.cached_tokens > 0 for sequence in sequences] == [False, False, False, True]
+    assert "cache_salt" in read(target)[-1]["error"]["message"]
+
+
+def test_a_grammar_past_its_budget_is_the_lines_fault(batch, source, target, monkeypatch):
+    def out_of_time(*_):
+        raise compiler.OutOfTimeError
+
+    monkeypatch.setattr(compiler._Host, "advance", out_of_time)
+    assert batch(write(source, [{"prompt": "a", "regex": "b+"}, LINES[0]]), target).status == 0
+    assert [row["error"] and row["error"]["code"] for row in read(target)] == ["grammar_too_complex", None]

@@ -97,8 +97,15 @@ def test_a_reply_goes_back_into_the_conversation(tiny_folder, template):
     model = nextoken.load(tiny_folder, chat_template=template)
     reply = model.chat("Hi", tools=TOOLS, tool_choice="get_time")
     messages = [*user("Hi"), reply.message, {"role": "tool", "content": "noon"}]
-    prompt = model.decode(model.request.chat(messages, tools=TOOLS).request.prompt)
-    assert '"get_time"' in prompt.partition("assistant")[2]
+    bare = [tool["function"] for tool in TOOLS]
+    ids = model.request.chat(messages, tools=TOOLS).request.prompt
+    assert '"get_time"' in model.decode(ids).partition("assistant")[2]
+    assert model.chat_prompt(messages, TOOLS) == model.chat_prompt(messages, bare) == ids
+
+
+def test_a_template_whose_calls_cannot_be_parsed_still_makes_a_prompt(tiny_folder):
+    model = nextoken.load(tiny_folder, chat_template=templates.MISTRAL)
+    assert "get_time" in model.decode(model.chat_prompt("Hi", TOOLS))
 
 
 @pytest.mark.parametrize(

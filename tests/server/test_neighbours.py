@@ -9,7 +9,8 @@ from support.serving import CHAT, TEXT, events, serve, until, user
 
 from nextoken.server import completion
 from nextoken.server.completion import Completion
-from nextoken.server.logprobs import encode
+from nextoken.server.dialects import DIALECTS
+from nextoken.server.dialects.base import encode
 
 CODE = "482913"
 
@@ -68,11 +69,12 @@ def test_requests_for_many_choices_leave_room_in_the_queue_and_the_batch(tiny_fo
 
 
 def finished(model, route, **body):
-    made = Completion(model, "tiny", route, {"ignore_eos": True, "seed": 0} | body)
+    dialect = next(kind for kind in DIALECTS if kind.route == route)({"ignore_eos": True, "seed": 0} | body, "tiny")
+    made = Completion(model, dialect.conversation)
     made.submit(model.engine)
     while not made.done:
         model.engine.step()
-    return made
+    return dialect, made
 
 
 @pytest.mark.parametrize(
@@ -86,10 +88,10 @@ def test_log_probabilities_are_held_compactly(tiny, route, body):
     finished(tiny, route, max_tokens=2, n=8, **body)
     tracemalloc.start()
     try:
-        made = finished(tiny, route, max_tokens=100, n=8, **body)
+        dialect, made = finished(tiny, route, max_tokens=100, n=8, **body)
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.reset_peak()
-        size = sum(map(len, made.body()))
+        size = sum(map(len, dialect.body(made)))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -99,9 +101,9 @@ def test_log_probabilities_are_held_compactly(tiny, route, body):
 
 def test_a_backlog_leaves_in_parts_and_whole(server, tiny):
     body = {"prompt": "a", "n": 64, "max_tokens": 20, "logprobs": 1}
-    made, bursts = finished(tiny, TEXT, stream=True, **body), []
+    (dialect, made), bursts = finished(tiny, TEXT, stream=True, **body), []
     while not made.closed:
-        bursts.append(json.loads(encode(list(made.chunks()))))
+        bursts.append(json.loads(encode(list(dialect.chunks(made)))))
     assert len(bursts) == 3
     sent = events(server.call(TEXT, body | {"stream": True, "ignore_eos": True, "seed": 0}).text)
     for chunks in (sent, [chunk for burst in bursts for chunk in burst]):
@@ -111,6 +113,7 @@ def test_a_backlog_leaves_in_parts_and_whole(server, tiny):
 
 def test_a_request_without_max_tokens_is_never_too_large(tiny, monkeypatch):
     monkeypatch.setattr(completion, "MAX_SCORES", 21 * 4 * 5)
-    response = finished(tiny, CHAT, messages=user("a"), n=4, logprobs=True, top_logprobs=20).response()
+    dialect, made = finished(tiny, CHAT, messages=user("a"), n=4, logprobs=True, top_logprobs=20)
+    response = json.loads(b"".join(dialect.body(made)))
     assert response["usage"]["completion_tokens"] == 4 * 5
     assert {choice["finish_reason"] for choice in response["choices"]} == {"length"}

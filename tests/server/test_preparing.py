@@ -11,7 +11,7 @@ from support.serving import TEXT, until
 
 import nextoken
 from nextoken.chat.grammar import compiler, worker
-from nextoken.server import driver, exchange
+from nextoken.server import driver, preparers
 from nextoken.server.app import create_app
 
 PLAIN = {"prompt": "a", "max_tokens": 1}
@@ -52,7 +52,7 @@ def model(tiny_folder):
 
 
 def test_plain_requests_pass_compiles_and_a_client_that_leaves_stops_its_own(model, monkeypatch):
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 600)
+    monkeypatch.setattr(compiler, "COMPILE_SECONDS", 600)
     app, call, compiling = create_app(model), worker.Worker.call, []
 
     def noted(self, method, *rest):
@@ -75,13 +75,13 @@ def test_plain_requests_pass_compiles_and_a_client_that_leaves_stops_its_own(mod
 
 
 def test_a_short_request_passes_long_ones_and_those_that_leave_are_never_prepared(model, monkeypatch):
-    app, make, release, begun = create_app(model), exchange.Completion, threading.Event(), []
+    app, parse, release, begun = create_app(model), preparers.parse_json, threading.Event(), []
 
-    def held(model, name, route, body):
-        if "user" in body:
+    def held(body):
+        if b'"user"' in body:
             begun.append(body)
             release.wait(60)
-        return make(model, name, route, body)
+        return parse(body)
 
     async def visit():
         long = [Client(app, PLAIN | {"user": "x" * 100_000}) for _ in range(8)]
@@ -93,7 +93,7 @@ def test_a_short_request_passes_long_ones_and_those_that_leave_are_never_prepare
         assert await long[-1].status() == 200
         assert len(begun) == 3
 
-    monkeypatch.setattr(exchange, "Completion", held)
+    monkeypatch.setattr(preparers, "parse_json", held)
     asyncio.run(visit())
 
 

@@ -1,5 +1,6 @@
 """Input lines to output rows. A row depends on its line and the job's settings alone, not on when or where it ran."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -9,11 +10,14 @@ from nextoken.batch.lines import Line, parse
 from nextoken.batch.output import row
 from nextoken.engine import Reply, Sequence
 from nextoken.engine.stream import AHEAD, Stream
-from nextoken.errors import CapacityError, NextokenError, OptionError
+from nextoken.errors import Code, NextokenError, OptionError
 from nextoken.model import Model
-from nextoken.server.completion import CHAT, TEXT, Completion, describe
+from nextoken.server.completion import Completion
+from nextoken.server.dialects.openai_chat import ChatCompletions
+from nextoken.server.dialects.openai_text import TextCompletions
 
-CAPACITY, INTERNAL = "capacity_exceeded", "internal_error"  # the codes of errors that are not the line's fault
+CAPACITY, INTERNAL = Code.CAPACITY_EXCEEDED, "internal_error"  # the codes of errors that are not the line's fault
+_OPENAI = ChatCompletions, TextCompletions
 
 
 @dataclass
@@ -65,16 +69,19 @@ def _start(model: Model, job: Job, line: Line) -> _Pending:
 
 def _start_openai(pending: _Pending, model: Model, job: Job, given: Json) -> None:
     route, body, number = given.pop("url", None), given.pop("body"), pending.number
-    if given.pop("method", "POST") != "POST" or route not in (CHAT, TEXT) or not isinstance(body, dict) or given:
-        raise OptionError(f"OpenAI's form has custom_id, method (POST), url ({CHAT} or {TEXT}) and a body object.")
-    completion = Completion(model, job.name or job.source, route, body, seed=number)
+    kind = next((kind for kind in _OPENAI if kind.route == route), None)
+    if given.pop("method", "POST") != "POST" or kind is None or not isinstance(body, dict) or given:
+        routes = " or ".join(kind.route for kind in _OPENAI)
+        raise OptionError(f"OpenAI's form has custom_id, method (POST), url ({routes}) and a body object.")
+    dialect = kind(body, job.name or job.source)
+    completion = Completion(model, dialect.conversation, seed=number)
     if completion.stream:
         raise OptionError("stream has no meaning in a batch. Leave it out.", "stream")
-    completion.head |= {"id": f"{completion.head['id'].partition('-')[0]}-{number}-{pending.key}", "created": 0}
+    dialect.id, dialect.created = f"{kind.id_prefix}-{number}-{pending.key}", 0
     completion.submit(model.engine)
 
     def result() -> Json:
-        body = completion.response()
+        body = json.loads(b"".join(dialect.body(completion)))
         del body["usage"]["prompt_tokens_details"]  # what was cached depends on the rows around it
         return {"response": {"status_code": 200, "request_id": body["id"], "body": body}}
 
@@ -111,9 +118,6 @@ def _finish(job: Job, pending: _Pending) -> str:
 
 def _problem(number: int, error: Exception) -> Json:
     if isinstance(error, NextokenError):
-        code, message = describe(error)[1]["error"]["code"] or "invalid_request", str(error)
-    else:
-        code, message = INTERNAL, f"It failed with {type(error).__name__}: {error}"
-    if isinstance(error, CapacityError | MemoryError):
-        code = CAPACITY
-    return {"code": code, "message": f"Line {number}: {message}"}
+        return {"code": error.code, "message": f"Line {number}: {error}"}
+    code = CAPACITY if isinstance(error, MemoryError) else INTERNAL
+    return {"code": code, "message": f"Line {number}: It failed with {type(error).__name__}: {error}"}

@@ -1,4 +1,4 @@
-"""The routes, behind the guard."""
+"""The ASGI application: its routes, behind the guard."""
 
 import time
 from collections.abc import AsyncIterator
@@ -13,9 +13,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nextoken.model import Model
-from nextoken.server.completion import CHAT, TEXT, UnknownModelError, describe
-from nextoken.server.exchange import ENGINE_DOWN, MAX_QUEUE, Exchanges
+from nextoken.server.dialects import DIALECTS
+from nextoken.server.dialects.base import Dialect
+from nextoken.server.exchange import MAX_QUEUE, Exchanges
 from nextoken.server.guard import Guard, error_body
+from nextoken.server.problems import ENGINE_DOWN, describe, unknown_model
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,10 @@ class _Route:
     """Plain ASGI, since a stream has to watch for its client leaving and to write with as little work as it can."""
 
     exchanges: Exchanges
-    path: str
+    dialect: type[Dialect]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.exchanges.answer(self.path, scope, receive, send)
+        await self.exchanges.answer(self.dialect, scope, receive, send)
 
 
 def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE, **guard: Any) -> ASGIApp:
@@ -43,8 +45,8 @@ def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     guarded = Guard(app, **guard)
     exchanges = Exchanges(model, served, max_queue)
-    for path in (CHAT, TEXT):
-        app.add_route(path, _Route(exchanges, path), ["POST"])  # type: ignore[arg-type]
+    for dialect in DIALECTS:
+        app.add_route(dialect.route, _Route(exchanges, dialect), ["POST"])  # type: ignore[arg-type]
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -52,13 +54,14 @@ def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE
 
     @app.get("/v1/models/{asked:path}")
     async def one_model(asked: str) -> Response:
-        status, body = (200, card) if asked == served else describe(UnknownModelError(asked, served))
-        return JSONResponse(body, status)
+        if asked != served:
+            return JSONResponse(error_body(*describe(unknown_model(asked, served))), 404)
+        return JSONResponse(card)
 
     @app.get("/health")
     async def health() -> Response:
         if not exchanges.healthy:
-            return JSONResponse({"status": "error"} | error_body(503, ENGINE_DOWN, "engine_down"), 503)
+            return JSONResponse({"status": "error"} | error_body(*ENGINE_DOWN), 503)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
@@ -67,9 +70,10 @@ def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
+        posts = " and ".join(dialect.route for dialect in DIALECTS)
         message = (
             f"There is no {request.method} {request.url.path[:80]}. "
-            f"The routes are POST {CHAT} and {TEXT}, and GET /v1/models, /health and /metrics."
+            f"The routes are POST {posts}, and GET /v1/models, /health and /metrics."
         )
         return JSONResponse(error_body(error.status_code, message), error.status_code, error.headers)
 

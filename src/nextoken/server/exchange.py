@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from functools import partial
 from time import perf_counter
 from traceback import format_tb
 
@@ -11,17 +10,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nextoken.model import Model
-from nextoken.server.choices import Json
-from nextoken.server.completion import Completion, describe
+from nextoken.server.completion import Completion
+from nextoken.server.dialects.base import Dialect, Json, encode
 from nextoken.server.driver import Driver, EngineDownError, Ticket
-from nextoken.server.guard import error_body
-from nextoken.server.logprobs import encode
 from nextoken.server.metrics import Metrics
 from nextoken.server.preparers import Preparers
+from nextoken.server.problems import ENGINE_DOWN, Problem, describe
 
 MAX_QUEUE = 512
 CLIENT_LEFT = 499  # only for the metrics
-ENGINE_DOWN = "The engine has died or is stuck. See the server's log, and restart it."
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -35,13 +32,13 @@ class QueueFullError(Exception):
 
 
 class Exchanges:
-    """The ASGI application behind both completion routes."""
+    """The ASGI application behind the route of every dialect."""
 
     def __init__(self, model: Model, name: str, max_queue: int) -> None:
-        self._model, self._name, self._max_queue = model, name, max_queue
+        self._model, self._max_queue = model, max_queue
         self.metrics = Metrics(model.engine)
         self._driver = Driver(model.engine)
-        self._preparers = Preparers()
+        self._preparers = Preparers(model, name)
         self._requests = self._further = 0  # accepted and not yet sent; and their choices after the first
 
     @property
@@ -52,34 +49,34 @@ class Exchanges:
         self._driver.close()
         self._preparers.close()
 
-    async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, kind: type[Dialect], scope: Scope, receive: Receive, send: Send) -> None:
         arrived, further = perf_counter(), 0
         self._requests += 1
         try:
             if self._requests > self._max_queue:
                 raise QueueFullError
             body = await Request(scope, receive).body()
-            completion = await self._prepare(route, body, receive)
+            dialect, completion = await self._prepare(kind, body, receive)
             further = len(completion.choices) - 1
             self._further += further
             if further and self._further > max(self._max_queue, further):  # alone, it always fits
                 raise QueueFullError
-            status = await self._run(self._driver.start(completion), arrived, scope, receive, send)
+            status = await self._run(dialect, self._driver.start(completion), arrived, scope, receive, send)
         except ClientDisconnect:
             status = CLIENT_LEFT
         except QueueFullError:
             status, message = 429, f"The queue is full, at {self._max_queue} replies. Try again shortly."
-            await _json(error_body(429, message, "queue_full"), 429, {"retry-after": "1"})(scope, receive, send)
+            await _refusal(kind, Problem(status, message, "queue_full"), {"retry-after": "1"})(scope, receive, send)
         except (Exception, asyncio.CancelledError) as error:
-            status, problem = _report(error)
-            await _json(problem, status)(scope, receive, send)
+            status = (problem := _report(error)).status
+            await _refusal(kind, problem)(scope, receive, send)
         finally:
             self._requests -= 1
             self._further -= further
-        self.metrics.requests.labels(route, status).inc()
+        self.metrics.requests.labels(kind.route, status).inc()
 
-    async def _prepare(self, route: str, body: bytes, receive: Receive) -> Completion:
-        making = asyncio.create_task(self._preparers.prepare(body, partial(Completion, self._model, self._name, route)))
+    async def _prepare(self, kind: type[Dialect], body: bytes, receive: Receive) -> tuple[Dialect, Completion]:
+        making = asyncio.create_task(self._preparers.prepare(kind, body))
         leaving = asyncio.create_task(_disconnect(receive))
         try:
             await asyncio.wait((making, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -90,7 +87,9 @@ class Exchanges:
             making.cancel()
             leaving.cancel()
 
-    async def _run(self, ticket: Ticket, arrived: float, scope: Scope, receive: Receive, send: Send) -> int:
+    async def _run(
+        self, dialect: Dialect, ticket: Ticket, arrived: float, scope: Scope, receive: Receive, send: Send
+    ) -> int:
         async def watch() -> None:
             await _disconnect(receive)
             ticket.completion.cancel(self._model.engine)
@@ -104,10 +103,11 @@ class Exchanges:
             if completion.error:
                 raise completion.error
             if completion.stream:
-                return await _stream(ticket, watcher, send)
-            large = completion.usage()["total_tokens"] > 2048
-            response = await asyncio.to_thread(_whole, completion) if large else _whole(completion)
-            await response(scope, receive, send)
+                return await _stream(dialect, ticket, watcher, send)
+            usage, parts = completion.usage(), dialect.body(completion)
+            large = usage.prompt + usage.generated > 2048
+            body = await asyncio.to_thread(b"".join, parts) if large else b"".join(parts)
+            await Response(body, media_type="application/json")(scope, receive, send)
             return 200
         finally:
             watcher.cancel()
@@ -120,7 +120,7 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> int:
+async def _stream(dialect: Dialect, ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> int:
     completion, status = ticket.completion, 200
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while not watcher.done():
@@ -128,39 +128,34 @@ async def _stream(ticket: Ticket, watcher: "asyncio.Task[None]", send: Send) -> 
         try:
             await ticket.news.wait()
             ticket.news.clear()  # before reading, so that nothing that comes after is missed
-            chunks += completion.chunks()
+            chunks += dialect.chunks(completion)
             if completion.error and not completion.begun:
                 raise completion.error
         except (Exception, asyncio.CancelledError) as error:
-            status, problem = _report(error)
-            chunks.append(problem)
-        events = "".join([f"data: {encode(chunk)}\n\n" for chunk in chunks])
+            status = (problem := _report(error)).status
+            chunks.append(dialect.error(problem))
         if completion.closed or status != 200:
-            await send({"type": "http.response.body", "body": f"{events}data: [DONE]\n\n".encode()})
+            await send({"type": "http.response.body", "body": dialect.frame(chunks, last=True)})
             return status
-        if events:
-            await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        if chunks:
+            await send({"type": "http.response.body", "body": dialect.frame(chunks, last=False), "more_body": True})
         if completion.begun:  # a backlog leaves in parts, and other clients are served between them
             ticket.news.set()
             await asyncio.sleep(0)
     return CLIENT_LEFT
 
 
-def _whole(completion: Completion) -> Response:
-    return Response(b"".join(completion.body()), media_type="application/json")
+def _refusal(kind: type[Dialect], problem: Problem, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(kind.error(problem)), problem.status, headers, "application/json")
 
 
-def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(body), status, headers, "application/json")
-
-
-def _report(error: BaseException) -> tuple[int, Json]:
+def _report(error: BaseException) -> Problem:
     if isinstance(error, asyncio.CancelledError):
-        return 503, error_body(503, "The server is stopping. Send the request again.")
+        return Problem(503, "The server is stopping. Send the request again.")
     if isinstance(error, EngineDownError):
-        return 503, error_body(503, ENGINE_DOWN, "engine_down")
-    status, body = describe(error)
-    if status == 500:  # without the error's message, which could quote a prompt
+        return ENGINE_DOWN
+    problem = describe(error)
+    if problem.status == 500:  # without the error's message, which could quote a prompt
         trace = "".join(format_tb(error.__traceback__))
         logging.getLogger("nextoken").error("A request failed with %s:\n%s", type(error).__name__, trace)
-    return status, body
+    return problem

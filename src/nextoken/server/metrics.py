@@ -1,4 +1,4 @@
-"""What /metrics reports. Counts are added when a request ends, so they cost nothing for each token."""
+"""Prometheus metrics. Counts are added when a request ends, so they cost nothing for each token."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -33,9 +33,9 @@ class Metrics:
 
     def record(self, ticket: Ticket, arrived: float, now: float) -> None:
         usage = ticket.completion.usage()
-        self._prompt.inc(usage["prompt_tokens"])
-        self._cached.inc(usage["prompt_tokens_details"]["cached_tokens"])
-        self._made.inc(usage["completion_tokens"])
+        self._prompt.inc(usage.prompt)
+        self._cached.inc(usage.cached)
+        self._made.inc(usage.generated)
         self._whole.observe(now - arrived)
         if ticket.first_token is not None:
             self._first.observe(ticket.first_token - arrived)

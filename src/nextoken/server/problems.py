@@ -1,0 +1,28 @@
+"""Errors as HTTP reports them, in no API's words."""
+
+from typing import NamedTuple
+
+from nextoken.errors import Code, NextokenError, OptionError
+
+_SHOWN = {Code.MODEL_NOT_FOUND: 404, Code.CONTEXT_LENGTH_EXCEEDED: 400}  # the codes that clients act on
+
+
+class Problem(NamedTuple):
+    status: int
+    message: str
+    code: str | None = None
+    option: str | None = None  # the one at fault
+
+
+ENGINE_DOWN = Problem(503, "The engine has died or is stuck. See the server's log, and restart it.", "engine_down")
+
+
+def unknown_model(asked: str, served: str) -> OptionError:
+    message = f"The model {asked!r:.120} is not served here. Use {served!r}, or leave model out."
+    return OptionError(message, "model", code=Code.MODEL_NOT_FOUND)
+
+
+def describe(error: BaseException) -> Problem:
+    if not isinstance(error, NextokenError):
+        return Problem(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+    return Problem(_SHOWN.get(error.code, 400), str(error), error.code if error.code in _SHOWN else None, error.option)
