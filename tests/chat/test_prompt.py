@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from nextoken import OptionError, PromptError
 from nextoken.chat import sandbox
 from nextoken.chat.prompt import encode_chat
+from nextoken.chat.template import check_template
 from nextoken.text import Tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<now> & é", "parameters": {"b": 1}}}]
@@ -141,8 +142,12 @@ def test_a_model_without_a_template_points_to_generate():
         encode_chat(toy, "a")
     assert encode_chat(toy.with_template("{{ messages[0].content }}"), "a") == [0]
     assert toy.chat_template is None
-    with pytest.raises(OptionError, match="text of a Jinja template"):
-        toy.with_template("template.jinja")
+
+
+@pytest.mark.parametrize(("text", "says"), [("template.jinja", "text of a Jinja template"), ("{% if %}", "line 1")])
+def test_a_template_is_checked_without_a_model(text, says):
+    with pytest.raises(OptionError, match=says):
+        check_template(text)
 
 
 def test_tools_that_the_template_ignores_are_an_error(smol):

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_intdigest
 
 from nextoken.batch.job import Json
 from nextoken.errors import NextokenError, OptionError
-from nextoken.server.fields import parse_json
+from nextoken.server.json_body import parse_json
 
 MAX_LINE = 8 << 20  # characters
 

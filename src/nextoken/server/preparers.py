@@ -13,7 +13,7 @@ from nextoken.chat.grammar.worker import abandoned
 from nextoken.model import Model
 from nextoken.server.completion import Completion
 from nextoken.server.dialects.base import Dialect
-from nextoken.server.fields import parse_json
+from nextoken.server.json_body import parse_json
 
 LANE_BYTES = (8 << 10, 64 << 10, 512 << 10)  # the largest body in each lane but the last
 GRAMMAR_THREADS = 16  # they mostly wait for a worker, and a grammar that is already compiled should find one free

@@ -97,8 +97,6 @@ class Tokenizer:
 
     def with_template(self, text: str) -> Self:
         """The same tokenizer with another chat template."""
-        if not isinstance(text, str) or not re.search(r"\{[{%]", text):
-            raise OptionError(f"chat_template must be the text of a Jinja template, not {text!r:.80}.", "chat_template")
         other = copy.copy(self)
         other.chat_template, other.tool_template = text, None
         return other
@@ -144,11 +142,6 @@ class Tokenizer:
     def token_text(self, id: int) -> str:
         """One token for display. A part of a character reads like \\xe4\\xbd."""
         return self.token_bytes(id).decode(errors="backslashreplace") or f"<unused {id}>"
-
-    def chat_prompt(self, messages: Any, tools: Any = None, **arguments: Any) -> list[int]:
-        from nextoken.chat.prompt import encode_chat
-
-        return encode_chat(self, messages, tools, None, arguments)
 
     def _encode(self, text: str, add_special_tokens: bool, marks: Mapping[str, str] | None = None) -> list[int]:
         if len(text) > MAX_CHARACTERS:

@@ -29,20 +29,11 @@ class Tools:
             raise OptionError(f"tools is past the limit of {MAX_TOOLS} or {MAX_SCHEMA_LENGTH:,} characters.", "tools")
         self._mode, self._callable = self._chosen("auto" if choice is None else choice)
         self._parallel = parallel and self._mode != "named"
-        self.definitions = functions
         self.format = detect_format(tokenizer).format
 
     @property
     def offered(self) -> bool:
         return self._mode != "none"
-
-    def history(self, messages: Any) -> Any:
-        return messages
-
-    def reader(self, salt: object) -> Any:
-        from nextoken.chat.reply import ReplyReader
-
-        return ReplyReader(self.parser(salt))
 
     def grammar(self, answer: str | None) -> str:
         """In Lark. `answer` is the rule for a reply that calls nothing; without one, that reply is free text."""

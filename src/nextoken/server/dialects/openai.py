@@ -9,8 +9,8 @@ from uuid import uuid4
 from nextoken.server.completion import Completion
 from nextoken.server.conversation import Conversation
 from nextoken.server.dialects.base import Dialect, Json, encode
+from nextoken.server.dialects.openai_fields import Fields
 from nextoken.server.events import Event, Usage
-from nextoken.server.fields import Fields
 from nextoken.server.guard import error_body
 from nextoken.server.problems import Problem
 from nextoken.text import Tokenizer

@@ -7,8 +7,8 @@ from nextoken.errors import OptionError
 from nextoken.server.conversation import Conversation
 from nextoken.server.dialects.base import Json
 from nextoken.server.dialects.openai import OpenAI, entry
+from nextoken.server.dialects.openai_fields import ChatFields
 from nextoken.server.events import Event, Finish, Start
-from nextoken.server.fields import ChatFields
 from nextoken.server.logprobs import Score
 from nextoken.text import Tokenizer
 

@@ -6,8 +6,8 @@ from functools import partial
 from nextoken.server.conversation import Conversation
 from nextoken.server.dialects.base import Json
 from nextoken.server.dialects.openai import OpenAI, entry
+from nextoken.server.dialects.openai_fields import TextFields
 from nextoken.server.events import Event, Finish, Start
-from nextoken.server.fields import TextFields
 from nextoken.server.logprobs import Score
 from nextoken.text import Tokenizer
 
