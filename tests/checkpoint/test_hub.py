@@ -16,7 +16,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 from support.gguf_files import TEMPLATE, write_gguf
 from support.tiny import edit_json, write_tiny
 
-from nextoken import CheckpointError
+from nextoken import CheckpointError, OptionError
 from nextoken.checkpoint import gguf_names, open_checkpoint
 
 COMMIT = "c" * 40
@@ -219,6 +219,14 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, llama, c
     with pytest.raises(CheckpointError, match=cause):
         open_checkpoint("own/llama")
     assert all(name.endswith(".json") for name in fetched(hub))
+
+
+@pytest.mark.parametrize("quant", ["", ":F32"])
+def test_an_oversized_context_is_refused_before_weights_are_fetched(hub, llama, tmp_path, quant):
+    write_gguf(llama / "tiny-F32.gguf", llama)
+    with pytest.raises(OptionError, match="can only be lowered"):
+        open_checkpoint(f"own/llama{quant}", context=10**6)
+    assert {path.suffix for path in tmp_path.glob("cache/*/snapshots/*/*")} <= {".json"}
 
 
 @pytest.mark.parametrize("ranges", [True, False])

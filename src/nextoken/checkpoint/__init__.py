@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from nextoken.checkpoint.folder import open_folder
-from nextoken.checkpoint.opened import Checkpoint
+from nextoken.checkpoint.opened import Checkpoint, check_context
 from nextoken.errors import CheckpointError
 from nextoken.families import toy
 from nextoken.graph.weights import Tensor, Weights
@@ -19,9 +19,11 @@ _SOURCES = "Give a hub id (owner/name or owner/name:QUANT), a model's folder, a 
 def open_checkpoint(source: str | os.PathLike[str], context: int | None = None) -> Checkpoint:
     """`source` is "toy", a folder, a GGUF file or a hub id.
 
-    `context` only chooses between LongRoPE's two sets of factors; applying the limit is left to the caller.
+    A `context` above the model's own is refused before any weights are fetched. It also chooses between LongRoPE's two
+    sets of factors; applying the limit is left to the caller.
     """
     if source == "toy":
+        check_context(toy.ARCHITECTURE, context)
         return _open_toy()
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise CheckpointError(f"{source!r} does not name a model. {_SOURCES}")
@@ -38,8 +40,8 @@ def open_checkpoint(source: str | os.PathLike[str], context: int | None = None) 
     if repository is None or repository.id.endswith((".gguf", ".safetensors")):
         raise CheckpointError(f"There is no file or folder {name}. {_SOURCES}")
     if repository.quant:
-        return _open_gguf(repository.gguf_file(repository.quant), name, context)
-    return open_folder(repository.folder(), name, context)
+        return _open_gguf(repository.gguf_file(repository.quant, context), name, context)
+    return open_folder(repository.folder(context), name, context)
 
 
 def _open_gguf(path: Path, name: str, context: int | None) -> Checkpoint:

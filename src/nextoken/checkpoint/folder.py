@@ -12,7 +12,7 @@ from nextoken.checkpoint import digests
 from nextoken.checkpoint.binding import bind
 from nextoken.checkpoint.experts import unstacked
 from nextoken.checkpoint.files import LARGEST_JSON, File, read_config
-from nextoken.checkpoint.opened import Checkpoint
+from nextoken.checkpoint.opened import Checkpoint, check_context
 from nextoken.checkpoint.stored import FLOATS, Entry
 from nextoken.errors import CheckpointError
 from nextoken.families.family import Family
@@ -58,6 +58,7 @@ def read_settings(folder: Path, name: str, context: int | None) -> tuple[Family,
             "and remove the setting"
         )
     family, model = families.recognise(config)
+    check_context(model, context)
 
     configs = [config, families.text_settings(family, config)]
     if (folder / GENERATION).exists():

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from nextoken.checkpoint import gguf_names
 from nextoken.checkpoint.folder import ADAPTER, CONFIG, GENERATION, INDEX, WEIGHTS, read_settings, weight_files
-from nextoken.errors import CheckpointError
+from nextoken.errors import CheckpointError, NextokenError
 from nextoken.text import files as text_files
 
 _ID = re.compile(
@@ -37,20 +37,20 @@ class Repository:
         match = _ID.fullmatch(source)
         return Repository(match["id"], match["revision"] or "main", match["quant"]) if match else None
 
-    def folder(self) -> Path:
+    def folder(self, context: int | None = None) -> Path:
         """The files of a safetensors model. Weights are fetched last, once all else is known to be runnable."""
         cached = self.snapshot()
         if cached and _opens(cached):
             return self._completed(cached)
         commit, files = self.listing()
         folder = self._small_files(commit, files)
-        read_settings(folder, self.id, None)
+        read_settings(folder, self.id, context)
         names = [WEIGHTS] if WEIGHTS in files else [path.name for path in weight_files(folder)]
         if absent := [name for name in names if name not in files]:
             raise CheckpointError(f"{self.id} lacks {absent[0]}, which its {INDEX} lists. Choose another revision.")
         return self.fetch(names, folder.name) if names else folder
 
-    def gguf_file(self, quant: str) -> Path:
+    def gguf_file(self, quant: str, context: int | None = None) -> Path:
         if cached := self.snapshot():
             present = [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")]
             names = gguf_names.choose(_listed(cached) or present, quant)
@@ -66,7 +66,7 @@ class Repository:
         if absent := [name for name in names if name not in files]:
             raise CheckpointError(f"{self.id} lacks the part {absent[0]}. Choose another quantization.")
         with self._explained():
-            read_parts([HubFile(self.id, commit, name) for name in names])
+            read_parts([HubFile(self.id, commit, name) for name in names], context)
         return self.fetch(names) / names[0]
 
     def snapshot(self) -> Path | None:
@@ -134,7 +134,7 @@ class Repository:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except CheckpointError:
+        except NextokenError:
             raise
         except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
             raise CheckpointError(self._explain(error)) from error

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from nextoken.architecture import Architecture
 from nextoken.checkpoint import digests
+from nextoken.errors import OptionError
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
 from nextoken.text.tokenizer import Tokenizer
@@ -29,3 +30,8 @@ class Checkpoint:
     def network_identity(self) -> str:
         """As `identity`, less the tokenizer: all that lies between ids and logits."""
         return digests.digest(self.weights.digest, self.architecture)
+
+
+def check_context(model: Architecture, context: int | None) -> None:
+    if context and context > (own := model.context):
+        raise OptionError(f"context is {context}, but this model's own is {own}; it can only be lowered.", "context")

@@ -13,7 +13,7 @@ from nextoken.checkpoint.folder import MOST_TENSORS
 from nextoken.checkpoint.gguf import settings
 from nextoken.checkpoint.gguf.header import read_header
 from nextoken.checkpoint.gguf.vocabulary import read_tokenizer
-from nextoken.checkpoint.opened import Checkpoint
+from nextoken.checkpoint.opened import Checkpoint, check_context
 from nextoken.checkpoint.stored import FLOATS, Encoding, Entry
 from nextoken.families.config import Config
 from nextoken.families.family import TensorTable
@@ -46,6 +46,7 @@ def read_parts(
             raise entry.file.damaged(f"with its experts it has more than {MOST_TENSORS:,} tensors, which is the limit")
 
     model, table = settings.recognise(metadata, entries)
+    check_context(model, context)
     if factors := entries.pop("rope_freqs.weight", None):
         model = settings.with_rope_factors(model, floats(factors), metadata)
     return model, table, entries, read_tokenizer(metadata)

@@ -2,6 +2,8 @@
 
 Quantizing takes about as long as a hundred tokens, so it begins only once as many have been asked for, in the
 background. A copy that is in the disk cache is fetched at once. No step waits for either.
+
+Only `exact` models have a copy. Beside `q8`, 4-bit weights take 60% more memory and gain 10% at best.
 """
 
 import threading
