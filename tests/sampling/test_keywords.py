@@ -72,5 +72,5 @@ def test_a_misspelt_option_is_still_explained_at_run_time(typed, meant):
 
 @pytest.mark.parametrize("template", ["chatml", 3, "{% if %}"])
 def test_a_bad_template_is_refused_before_the_model_is_looked_for(template, tmp_path):
-    with pytest.raises(nextoken.OptionError, match="chat.template"):
+    with pytest.raises(nextoken.OptionError, match=r"chat[ _]template"):
         nextoken.load(tmp_path / "absent", chat_template=template)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from nextoken.explorer.lab import Answer, Lab
 from nextoken.explorer.questions import Step, Why
 from nextoken.probes.prediction import Prediction, leaders, rank
 from nextoken.probes.words import word_of
-from nextoken.sampling import Choice, Cut, softmax
+from nextoken.sampling import Choice, Cut, Sampling, softmax
 
 LISTED = 10
 PARTS = 7
@@ -73,7 +73,7 @@ def _pushed_out(prediction: Prediction, token: int) -> bool:
     """Whether a token has no chance, and would have one without the penalties."""
     if prediction.final[token] or prediction.choice.scores[token] >= prediction.logits[token]:
         return False
-    free = replace(prediction.sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, logit_bias={})
+    free = Sampling(**prediction.sampling.drawing)
     return bool(Prediction.of(prediction.ids, prediction.logits, free, prediction.tokenizer).final[token])
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from nextoken.sampling import Sampling
-from nextoken.sampling.settings import NUMBERS, number_fields
+from nextoken.sampling.settings import number_fields
 
 PROMPT_TOKENS = 2048
 PROMPT_CHARACTERS = 100_000
@@ -41,8 +41,7 @@ class Choosing(Question, _SamplingFields):  # type: ignore[misc]
     @classmethod
     def showing(cls, sampling: Sampling) -> "Choosing":
         """For a greedy choice, the sliders rest where sampling would start."""
-        values = Sampling.resolve(1.0, seed=1) if sampling.greedy else sampling
-        drawing = {name: getattr(values, name) for name, rule in NUMBERS.items() if rule.draws}
+        drawing = (Sampling.resolve(1.0, seed=1) if sampling.greedy else sampling).drawing
         biases = {token: max(bias, -1e38) for token, bias in sampling.logit_bias.items()}  # JSON has no infinity
         return cls.model_validate(vars(sampling) | drawing | {"logit_bias": biases, "sample": not sampling.greedy})
 

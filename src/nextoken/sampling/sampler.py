@@ -1,4 +1,4 @@
-"""One sequence's way from logits to tokens."""
+"""The sampler: it turns one sequence's logits into tokens, and keeps what its penalties and draws need."""
 
 import copy
 import math

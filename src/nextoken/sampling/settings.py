@@ -17,7 +17,7 @@ from nextoken.errors import OptionError
 class Number:
     """A numeric option. `allows` tests its range, and `range` says it in words."""
 
-    kind: type[int] | type[float]
+    kind: type  # int or float
     allows: Callable[[Any], bool]
     range: str
     help: str
@@ -125,6 +125,11 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature == 0
 
+    @property
+    def drawing(self) -> dict[str, Any]:
+        """The options that shape the draw, without the penalties and biases that come before it."""
+        return {name: getattr(self, name) for name, rule in NUMBERS.items() if rule.draws}
+
     @classmethod
     def resolve(cls, default_penalty: float, /, **options: Any) -> Self:
         """Check a caller's options and fill in the rest. An option that is None counts as not given."""
@@ -145,7 +150,7 @@ class Sampling:
         if sample is not None and not sample:
             raise OptionError(f"sample is off, but {next(iter(drawing))} turns it on. Leave one out.", "sample")
         drawing.setdefault("seed", int.from_bytes(os.urandom(4)) >> 1)  # short to type, and exact in any JSON reader
-        usual = {name: rule.usual for name, rule in NUMBERS.items() if rule.usual is not None}
+        usual: dict[str, Any] = {name: rule.usual for name, rule in NUMBERS.items() if rule.usual is not None}
         return cls(**(usual | drawing | given))
 
 

@@ -22,7 +22,8 @@ def generate(
     json: Json = False,
 ) -> None:
     """Continue a text, and print the continuation as it is made."""
-    options = stopping.keywords() | sampling.keywords() | shape.keywords() | {"cache": not no_cache}
+    options = stopping.keywords() | sampling.keywords() | shape.keywords()
+    options["cache"] = not no_cache
     text = source.read()
     model = loader.load()
     if source.chat:
