@@ -52,7 +52,7 @@ def tiny(tmp_path_factory):
         folder = write_tiny(tmp_path_factory.mktemp(model_type), model_type, **settings)
         tensors = load_file(folder / "model.safetensors")
         for name in tensors:
-            if name.endswith("A_log"):  # from heads that remember hundreds of tokens to heads that remember one
+            if name.endswith("A_log"):  # from heads whose state lasts hundreds of tokens to those where it lasts one
                 tensors[name] = np.linspace(-6, 1, len(tensors[name]), dtype=np.float32)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder

@@ -22,7 +22,7 @@ def write_gguf(path, folder, architecture="llama", kind=Type.F32, metadata=(), t
     for name, array in (_tensors(folder, config, architecture) | dict(tensors)).items():
         if array is not ...:
             own = kind if array.ndim > 1 else Type.F32
-            writer.add_tensor(name, quantise(array, own), raw_dtype=own)
+            writer.add_tensor(name, quantize(array, own), raw_dtype=own)
     finish(writer)
     return path
 
@@ -41,7 +41,7 @@ def finish(writer):
     writer.close()
 
 
-def quantise(array, kind):
+def quantize(array, kind):
     """Types that the package cannot encode get random blocks, with factors that keep the weights small."""
     if kind not in FACTORS:
         return gguf.quantize(array, kind)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from nextoken.arrays import ceil_div, round_up
-from nextoken.backends.cpu.layouts import ROTATION
 from nextoken.backends.cuda import tiles
 from nextoken.backends.cuda.batch import Domain
 from nextoken.backends.cuda.fusion import Chain, FusedMatmul, Member, chain_ending_in, operand_type
@@ -21,6 +20,7 @@ from nextoken.backends.cuda.store import Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
 from nextoken.graph.plan import Plan
+from nextoken.quant.hadamard import ROTATION
 
 
 class Lowering:
@@ -106,7 +106,7 @@ class Lowering:
         match op:
             case ops.Embed():
                 table, by = self._store.matrices[op.table], common.ID if op.by == "id" else common.POSITION
-                self._rowwise(rowwise.embed, op, table.matrix, table.balance, out, BY=by.value)
+                self._rowwise(rowwise.embed, op, table.matrix, table.channel_scales, out, BY=by.value)
             case ops.NormScale() | ops.Normalise() | ops.Affine():
                 self._norm(op, out)
             case ops.Rotate():
@@ -150,14 +150,14 @@ class Lowering:
     def _project(self, chain: Chain, out: Buffer | None, pages: Pages | None) -> None:
         linear = chain.linear
         stored = self._store.matrices[linear.weight]
-        assert not chain.up or self._store.matrices[chain.up.weight].balance is stored.balance
+        assert not chain.up or self._store.matrices[chain.up.weight].channel_scales is stored.channel_scales
         residual = self._value(chain.residual) if chain.residual else None
-        source = self._source(linear.inputs[0], stored.balance)
+        source = self._source(linear.inputs[0], stored.channel_scales)
         # Queries, keys and values share a launch. One that adds a residual may not run before that is written.
         shareable = not (residual or chain.up)
         if not (shareable and (fused := self._open.get(source.rows))):
             outputs = linear.width * (2 if chain.up else 1)
-            fused = FusedMatmul(source, tiles.matmul_tile(outputs, self._decode, self._exact, stored.quantised))
+            fused = FusedMatmul(source, tiles.matmul_tile(outputs, self._decode, self._exact, stored.quantized))
             self._stages.append(fused)
             if shareable:
                 self._open[source.rows] = fused
@@ -165,14 +165,14 @@ class Lowering:
         if out and residual:
             self._writers[out] = member
 
-    def _source(self, name: str, balance: torch.Tensor | None) -> Source:
+    def _source(self, name: str, channel_scales: torch.Tensor | None) -> Source:
         op, dtype = self._producer(name), self._store.dtype
-        if (key := (op.name, id(balance))) in self._sources:
+        if (key := (op.name, id(channel_scales))) in self._sources:
             return self._sources[key]
-        if balance is not None:
+        if channel_scales is not None:
             plain = self._source(name, None)
             rows = Buffer(plain.rows.domain, round_up(op.width, ROTATION), dtype)
-            self._rowwise(rowwise.hadamard, op, plain.rows, balance, rows)
+            self._rowwise(rowwise.hadamard, op, plain.rows, channel_scales, rows)
             source = plain._replace(rows=rows, **fixed(width=rows.width))
         else:
             facts = fixed(width=op.width, pieces=0, terms=0, epsilon=0.0)

@@ -4,7 +4,7 @@ from nextoken.backends.cpu.compiler.builder import Builder
 from nextoken.backends.cpu.compiler.jobs import Buffer, Call, Fixed, Use
 from nextoken.backends.cpu.kernels import experts
 from nextoken.backends.cpu.kernels.jit import Kernel
-from nextoken.backends.cpu.layouts import Bytes, Quantised
+from nextoken.backends.cpu.layouts import Int8Activations, Quantized
 from nextoken.errors import CheckpointError
 from nextoken.graph import ops
 
@@ -16,7 +16,7 @@ class ExpertLowering:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._schedule = builder, builder.schedule
         self._lists: dict[str, Buffer] = {}
-        self._quantized: dict[tuple[str, Bytes], Buffer] = {}
+        self._quantized: dict[tuple[str, Int8Activations], Buffer] = {}
 
     def lower(self, op: ops.Op) -> None:
         source = self._builder.plan.named[op.inputs[0]]
@@ -35,7 +35,7 @@ class ExpertLowering:
         self._schedule.call(Call(kernel, op.width, (Use(out), *inputs), out, op.width), out.domain)
 
     def _expert_linear(self, op: ops.ExpertLinear, source: ops.Op) -> None:
-        """The store holds a layer's matrices of one kind side by side. They all have the first one's balance."""
+        """The store holds a layer's matrices of one kind side by side. They share the first one's channel scales."""
         matrices = [self._builder.store.matrices[name] for name in op.weights]
         first, (chosen, outputs), count = matrices[0], op.shape, len(matrices)
         if any(matrix.form != first.form for matrix in matrices):
@@ -46,11 +46,11 @@ class ExpertLowering:
         assert all(matrix.address == first.address + index * stride for index, matrix in enumerate(matrices))
 
         x, runs = self._builder.buffers[source.name], source.width // first.width
-        if isinstance(first.form, Quantised):
+        if isinstance(first.form, Quantized):
             key = source.name, first.form.activations
             if key not in self._quantized:
                 quantized = self._quantized[key] = Buffer(x.domain, runs * key[1].row_bytes(first.width))
-                arguments = Use(quantized), Use(x), Fixed(first.balance.ctypes.data)
+                arguments = Use(quantized), Use(x), Fixed(first.channel_scales.ctypes.data)
                 kernel = experts.quantize_inputs(key[1], first.width, runs)
                 self._schedule.call(Call(kernel, source.width, arguments, quantized, source.width), x.domain)
             x = self._quantized[key]

@@ -8,11 +8,12 @@ from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, 
 from nextoken.backends.cpu.compiler.recurrent import RECURRENT_OPS, lower_recurrent
 from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise, rope
 from nextoken.backends.cpu.kv_cache import KvCache
-from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Quantised
+from nextoken.backends.cpu.layouts import PANEL, Int8Activations, Quantized
 from nextoken.backends.cpu.weights.store import Matrix, Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
 from nextoken.graph.plan import Plan
+from nextoken.quant.hadamard import ROTATION
 
 NO_WINDOW = 1 << 40
 
@@ -20,7 +21,7 @@ NO_WINDOW = 1 << 40
 class Lowering(Builder):
     def __init__(self, plan: Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
         super().__init__(plan, store, cache, workspace)
-        self._quantized: dict[tuple[str, Bytes], Buffer] = {}
+        self._quantized: dict[tuple[str, Int8Activations], Buffer] = {}
         self._readers: dict[str, list[ops.Op]] = defaultdict(list)
         for op in plan.ops:
             for name in op.inputs:
@@ -48,7 +49,7 @@ class Lowering(Builder):
                 self.result(op).kept = True
             case ops.Embed():
                 table = self.store.matrices[op.table]
-                places = table.address, table.form.panel_bytes(op.width), table.balance.ctypes.data
+                places = table.address, table.form.panel_bytes(op.width), table.channel_scales.ctypes.data
                 self.fusable(op, panels.embed(table.form, op.by), self.tokens, *places, granule=op.width)
             case ops.NormScale(norm=norm):
                 source = self.plan.named[op.inputs[0]]
@@ -99,19 +100,19 @@ class Lowering(Builder):
         """Integer matmuls read 8-bit activations. A value is quantized as soon as it is made, once for each form."""
         for reader in self._readers[op.name]:
             matrix = self.store.matrices[reader.weight] if isinstance(reader, ops.Linear) else None
-            if matrix and isinstance(matrix.form, Quantised):
+            if matrix and isinstance(matrix.form, Quantized):
                 self._input(op.name, matrix)
 
     def _input(self, name: str, matrix: Matrix) -> Buffer:
         """A value in the form that a matrix reads."""
         source = self.buffers[name]
-        if not isinstance(matrix.form, Quantised):
+        if not isinstance(matrix.form, Quantized):
             return source
         form, width = matrix.form.activations, matrix.width
         if (name, form) not in self._quantized:
             out = Buffer(source.domain, form.row_bytes(width), ROTATION, form.row_bytes(ROTATION))
-            arguments = Use(out), Use(source), Fixed(matrix.balance.ctypes.data)
-            kernel = matmul.quantise(form, width % ROTATION != 0)
+            arguments = Use(out), Use(source), Fixed(matrix.channel_scales.ctypes.data)
+            kernel = matmul.quantize(form, width % ROTATION != 0)
             self.schedule.call(Call(kernel, width, arguments, out, ROTATION), out.domain)
             self._quantized[name, form] = out
         return self._quantized[name, form]

@@ -6,8 +6,7 @@ from functools import reduce
 from operator import add
 
 from nextoken.backends.cpu.kernels.vector import (
-    F16, F32, I8, I16, I32, LANES, VF, VI, VOID,
-    Operand, Type, Value, const, intrinsic, isa, select, vector,
+    F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, const, intrinsic, isa, select, vector,
 )  # fmt: skip
 
 LOG2_E = 1 / math.log(2)

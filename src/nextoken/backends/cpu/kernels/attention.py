@@ -15,16 +15,16 @@ from functools import cache
 from nextoken.arrays import ceil_div
 from nextoken.backends.cache import PAGE
 from nextoken.backends.cpu.kernels.arithmetic import (
-    LOG2_E, dot_words, exp2, floats, fma, reduce_lanes, lanes_below, load_lanes, abs_max, maximum, minimum,
-    round_scaled, pieces, prefetch, sqrt, store_lanes, sum_lanes,
+    LOG2_E, abs_max, dot_words, exp2, floats, fma, lanes_below, load_lanes, maximum, minimum, pieces, prefetch,
+    reduce_lanes, round_scaled, sqrt, store_lanes, sum_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
 from nextoken.backends.cpu.kernels.norms import runs
-from nextoken.backends.cpu.layouts import PARTITION, HeadCache
 from nextoken.backends.cpu.kernels.vector import (
-    F32, I16, I32, I64, LANES, PTR, VF, VI,
-    Operand, Value, Var, const, function, integer, isa, loop, scratch, select, when,
+    F32, I16, I32, I64, LANES, PTR, VF, VI, Operand, Value, Var, const, function, integer, isa, loop, scratch, select,
+    when,
 )  # fmt: skip
+from nextoken.backends.cpu.layouts import PARTITION, HeadCache
 
 EMPTY_MAX = -1e30  # the maximum of a softmax that has seen no position
 MASKED = float("-inf")

@@ -7,9 +7,9 @@ from functools import wraps
 from inspect import unwrap
 from typing import Concatenate, ParamSpec, cast
 
-from nextoken.backends.cpu.layouts import SPAN_FIELDS, TOKEN_FIELDS
 from nextoken.backends.cpu.kernels.jit import Kernel
 from nextoken.backends.cpu.kernels.vector import F32, I64, LANES, PTR, Operand, Value, integer, loop
+from nextoken.backends.cpu.layouts import SPAN_FIELDS, TOKEN_FIELDS
 
 Settings = ParamSpec("Settings")
 

@@ -9,39 +9,16 @@ from operator import add
 
 from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.kernels.arithmetic import (
-    LOG2_E,
-    exp2,
-    floats,
-    fma,
-    reduce_lanes,
-    lane_numbers,
-    lanes_below,
-    load_lanes,
-    maximum,
-    minimum,
-    pieces,
+    LOG2_E, exp2, floats, fma, lane_numbers, lanes_below, load_lanes, maximum, minimum, pieces, reduce_lanes,
     store_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Rows, Tile, inline, kernel
-from nextoken.backends.cpu.kernels.matmul import input_stride, matmul, quantise
-from nextoken.backends.cpu.layouts import PANEL, ROTATION, Bytes, Dense, Format
+from nextoken.backends.cpu.kernels.matmul import input_stride, matmul, quantize
 from nextoken.backends.cpu.kernels.vector import (
-    F32,
-    I32,
-    I64,
-    LANES,
-    VI,
-    Operand,
-    Value,
-    Var,
-    const,
-    integer,
-    loop,
-    repeat,
-    scratch,
-    select,
-    when,
+    F32, I32, I64, LANES, VI, Operand, Value, Var, const, integer, loop, repeat, scratch, select, when,
 )  # fmt: skip
+from nextoken.backends.cpu.layouts import PANEL, Dense, Int8Activations, Layout
+from nextoken.quant.hadamard import ROTATION
 
 OUTPUTS = 8 * PANEL  # of one expert, in one tile
 GATHERED = 48  # pairs that go through those outputs together
@@ -140,11 +117,11 @@ def group_by_expert(tile: Tile, experts: int, chosen: int) -> None:
     lists.used.store(used.get())
 
 
-def input_bytes(form: Format, width: int) -> int:
+def input_bytes(form: Layout, width: int) -> int:
     return 4 * width if isinstance(form, Dense) else form.activations.row_bytes(width)
 
 
-def workspace_bytes(form: Format, width: int) -> int:
+def workspace_bytes(form: Layout, width: int) -> int:
     return GATHERED * (4 * OUTPUTS + input_stride(form, width))
 
 
@@ -154,16 +131,16 @@ def tiles(outputs: int, chosen: int) -> int:
 
 
 @kernel
-def quantize_inputs(tile: Tile, form: Bytes, width: int, runs: int) -> None:
+def quantize_inputs(tile: Tile, form: Int8Activations, width: int, runs: int) -> None:
     """A row holds `runs` inputs, and each is quantized alone."""
-    out, x, balance = tile.buffer(), tile.buffer(), tile.buffer()
+    out, x, channel_scales = tile.buffer(), tile.buffer(), tile.buffer()
     with loop(0, runs) as run:
-        parts = out.across(run * form.row_bytes(width)), x.across(run * (4 * width)), balance
-        inline(quantise(form, width % ROTATION != 0), parts, tile.rows, width)
+        parts = out.across(run * form.row_bytes(width)), x.across(run * (4 * width)), channel_scales
+        inline(quantize(form, width % ROTATION != 0), parts, tile.rows, width)
 
 
 @kernel
-def expert_matmul(tile: Tile, form: Format, width: int, outputs: int, experts: int, chosen: int, shared: bool) -> None:
+def expert_matmul(tile: Tile, form: Layout, width: int, outputs: int, experts: int, chosen: int, shared: bool) -> None:
     """Gather an expert's inputs, multiply them, and scatter the results. If `shared`, a token has only one input."""
     out, x, workspace, lists = tile.buffer(), tile.buffer(), tile.buffer().start, ExpertLists(tile.pointer(), experts)
     matrices, matrix_bytes = tile.pointer(), tile.integer()

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 
 from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.kernels.arithmetic import (
-    dot_bytes, floats, fma, hadamard, lanes_below, abs_max, maximum, round_scaled, prefetch, sum_lanes,
+    abs_max, dot_bytes, floats, fma, hadamard, lanes_below, maximum, prefetch, round_scaled, sum_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.panels import codes, dense_weights, terms
-from nextoken.backends.cpu.layouts import LINE, PANEL, ROTATION, Bytes, Dense, Format, Quantised, row_stride
 from nextoken.backends.cpu.kernels.vector import (
     F32, I8, I32, I64, LANES, PTR, VI, Value, Var, const, function, isa, loop, select, when,
 )  # fmt: skip
+from nextoken.backends.cpu.layouts import LINE, PANEL, Dense, Int8Activations, Layout, Quantized, row_stride
+from nextoken.quant.hadamard import ROTATION
 
 # Bytes by which prefetches lead when each weight is used once. On Zen 5, 8 KB ahead into L1 saves 4% to 9% of a step
 # of 1 to 6 tokens over 4 KB into L2. Prefetching at barriers or past the caches gains nothing, and neither do more
@@ -36,7 +37,7 @@ class Prefetcher:
             self._offset.set(self._offset.get() + self._pace)
 
 
-def input_stride(form: Format, width: int) -> int:
+def input_stride(form: Layout, width: int) -> int:
     return row_stride(4 * width if isinstance(form, Dense) else form.activations.row_bytes(width))
 
 
@@ -53,7 +54,7 @@ def _dense(form: Dense, width: int, w: Value, xs: Sequence[Value], halves: Seque
 
 
 def _quantized(
-    form: Quantised, width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher
+    form: Quantized, width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher
 ) -> Sums:
     grid, groups = form.grid, form.block // form.grid.group
     signed = grid.bits == 8 and isa().signed_bytes
@@ -89,7 +90,7 @@ def _quantized(
     return sums
 
 
-def _register_tile(form: Format, width: int, tokens: int, accumulators: int) -> Callable[..., None]:
+def _register_tile(form: Layout, width: int, tokens: int, accumulators: int) -> Callable[..., None]:
     """A function that multiplies one panel by `tokens` rows, half by half if the whole does not fit in registers."""
 
     @function(PTR, PTR, PTR, I64, PTR, I64)
@@ -110,7 +111,7 @@ def _register_tile(form: Format, width: int, tokens: int, accumulators: int) -> 
 
 
 @kernel
-def matmul(tile: Tile, form: Format, width: int) -> None:
+def matmul(tile: Tile, form: Layout, width: int) -> None:
     out, x, weights = tile.buffer(), tile.buffer(), tile.buffer().start
     tile_rows, vectors = isa().float_tile if isinstance(form, Dense) else isa().integer_tile
     variants = {tokens: _register_tile(form, width, tokens, tile_rows * vectors) for tokens in range(1, tile_rows + 1)}
@@ -130,9 +131,9 @@ def matmul(tile: Tile, form: Format, width: int) -> None:
 
 
 @kernel
-def quantise(tile: Tile, form: Bytes, ragged: bool) -> None:
+def quantize(tile: Tile, form: Int8Activations, ragged: bool) -> None:
     """Quantize activations to 8 bits. Each scale covers one group of one token. A `ragged` row ends within a group."""
-    out, x, balance = tile.buffer(), tile.buffer(), tile.buffer().start
+    out, x, channel_scales = tile.buffer(), tile.buffer(), tile.buffer().start
     per_group = form.group // LANES
     with loop(0, tile.rows) as row, loop(0, tile.columns, ROTATION) as start:
         places = [start + LANES * i for i in range(4)]
@@ -141,7 +142,9 @@ def quantise(tile: Tile, form: Bytes, ragged: bool) -> None:
             inside = (lanes_below(tile.columns - at) for at in places)
             values = [select(mask, value, 0.0) for mask, value in zip(inside, values, strict=True)]
         if form.rotated:
-            values = hadamard([value * balance.at(at * 4).load() for at, value in zip(places, values, strict=True)])
+            values = hadamard(
+                [value * channel_scales.at(at * 4).load() for at, value in zip(places, values, strict=True)]
+            )
         for first in range(0, 4, per_group):
             group = values[first : first + per_group]
             target = out[row].at((start + first * LANES) // form.group * form.group_bytes)
@@ -154,3 +157,6 @@ def quantise(tile: Tile, form: Bytes, ragged: bool) -> None:
             target.at(form.group + 4).store(
                 sum * -form.zero if form.zero else (0 - sum).to("sitofp", F32) * scale.lane()
             )
+
+
+quantise = quantize

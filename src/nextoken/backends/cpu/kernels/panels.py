@@ -5,21 +5,11 @@ from operator import or_
 
 from nextoken.backends.cpu.kernels.arithmetic import fma, hadamard, widen_half
 from nextoken.backends.cpu.kernels.calling import Tile, kernel, token
-from nextoken.backends.cpu.layouts import LINE, PANEL, ROTATION, Dense, Format, Quantised
 from nextoken.backends.cpu.kernels.vector import (
-    F32,
-    I8,
-    I16,
-    LANES,
-    VF,
-    VI,
-    Operand,
-    Value,
-    integer,
-    loop,
-    select,
-    vector,
-)
+    F32, I8, I16, LANES, VF, VI, Operand, Value, integer, loop, select, vector,
+)  # fmt: skip
+from nextoken.backends.cpu.layouts import LINE, PANEL, Dense, Layout, Quantized
+from nextoken.quant.hadamard import ROTATION
 
 
 def dense_weights(form: Dense, column: Value, half: Operand) -> Value:
@@ -32,7 +22,7 @@ def dense_weights(form: Dense, column: Value, half: Operand) -> Value:
     return select(integer(half) > 0, pairs & -65536, pairs << 16).bits(VF)
 
 
-def codes(form: Quantised, run: Value, quad: int, half: Operand) -> Value:
+def codes(form: Quantized, run: Value, quad: int, half: Operand) -> Value:
     """A quad's codes for 16 rows, one to a byte."""
     parts, low = [], 0
     for line, shift, bits in form.places(quad):
@@ -43,7 +33,7 @@ def codes(form: Quantised, run: Value, quad: int, half: Operand) -> Value:
     return reduce(or_, parts)
 
 
-def terms(form: Quantised, block: Value, group: Operand, half: Operand) -> list[Value]:
+def terms(form: Quantized, block: Value, group: Operand, half: Operand) -> list[Value]:
     """A group's scale for 16 rows, and its minimum if it has one."""
     found = []
     for term in range(form.terms):
@@ -56,15 +46,10 @@ def terms(form: Quantised, block: Value, group: Operand, half: Operand) -> list[
 
 
 @kernel
-def embed(tile: Tile, form: Format, by: str) -> None:
+def embed(tile: Tile, form: Layout, by: str) -> None:
     """Unpack one row of a table for each token."""
-    out, tokens, table, panel_bytes, balance = (
-        tile.buffer(),
-        tile.pointer(),
-        tile.pointer(),
-        tile.integer(),
-        tile.pointer(),
-    )
+    out, tokens = tile.buffer(), tile.pointer()
+    table, panel_bytes, channel_scales = tile.pointer(), tile.integer(), tile.pointer()
     with loop(0, tile.rows) as row:
         index = token(tokens, tile.row + row)[by]
         panel, half, lane = table.at(index // PANEL * panel_bytes), index // LANES % 2, index % LANES
@@ -73,14 +58,14 @@ def embed(tile: Tile, form: Format, by: str) -> None:
                 out[row].at(k * 4).store(dense_weights(form, panel.at(k * (PANEL * form.item)), half).lane(lane))
         else:
             _unpack_row(form, panel, half, lane, out[row], tile.columns)
-        if isinstance(form, Quantised) and form.rotated:
+        if isinstance(form, Quantized) and form.rotated:
             with loop(0, tile.columns * 4, 4 * ROTATION) as start:
                 places = [start + 4 * LANES * i for i in range(4)]
                 for at, x in zip(places, hadamard([out[row].at(at).load() for at in places]), strict=True):
-                    out[row].at(at).store(x * balance.at(at).load())
+                    out[row].at(at).store(x * channel_scales.at(at).load())
 
 
-def _unpack_row(form: Quantised, panel: Value, half: Value, lane: Value, out: Value, width: Value) -> None:
+def _unpack_row(form: Quantized, panel: Value, half: Value, lane: Value, out: Value, width: Value) -> None:
     size = form.grid.group
     with loop(0, width, size) as start:
         block, group = panel.at(start // form.block * form.block_bytes), start % form.block // size

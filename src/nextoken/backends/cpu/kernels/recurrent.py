@@ -9,21 +9,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from nextoken.arrays import round_up
-from nextoken.graph import ops
 from nextoken.backends.base import MAX_DRAFT_TOKENS
-from nextoken.backends.cpu.kernels.arithmetic import (
-    LOG2_E,
-    exp2,
-    floats,
-    fma,
-    load_lanes,
-    maximum,
-    pieces,
-    store_lanes,
-)  # fmt: skip
+from nextoken.backends.cpu.kernels.arithmetic import LOG2_E, exp2, floats, fma, load_lanes, maximum, pieces, store_lanes
 from nextoken.backends.cpu.kernels.calling import Record, Rows, Tile, kernel
-from nextoken.backends.cpu.layouts import SEQUENCE_FIELDS
 from nextoken.backends.cpu.kernels.vector import F32, I64, LANES, Value, Var, isa, loop, scratch, select, vector, when
+from nextoken.backends.cpu.layouts import SEQUENCE_FIELDS
+from nextoken.graph import ops
 
 CHANNELS = 512  # in one tile of a convolution
 

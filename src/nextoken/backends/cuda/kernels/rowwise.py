@@ -38,22 +38,22 @@ def _hadamard(x):
 
 @triton.jit(do_not_specialize=["count"])
 def embed(
-    count, step, table, balance, out,
+    count, step, table, channel_scales, out,
     BY: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """With `balance`, the table's rows were rotated before they were quantized, and that is undone."""
+    """With `channel_scales`, the table's rows were rotated before they were quantized, and that is undone."""
     rows, live, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
     y = read_weights(table, token_field(step, rows, live, BY), tl.program_id(1), COLUMNS).to(tl.float32)
-    if balance is not None:
-        y = _hadamard(y) * tl.load(balance + columns)[None, :]
+    if channel_scales is not None:
+        y = _hadamard(y) * tl.load(channel_scales + columns)[None, :]
     write(out, None, step, rows, live, columns, inside, y, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
-def hadamard(count, step, x, balance, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Inputs as rotated weights expect them, in whole tiles."""
+def hadamard(count, step, x, channel_scales, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Inputs as rotated weights expect them (see `quant/hadamard.py`), in whole tiles."""
     rows, live, columns, inside = _tile(count, WIDTH, ROWS, COLUMNS)
-    y = _hadamard(_read(x, rows, live, columns, inside, WIDTH) * tl.load(balance + columns)[None, :])
+    y = _hadamard(_read(x, rows, live, columns, inside, WIDTH) * tl.load(channel_scales + columns)[None, :])
     write(out, None, step, rows, live, columns, columns >= 0, y, triton.cdiv(WIDTH, COLUMNS) * COLUMNS)
 
 
