@@ -71,7 +71,7 @@ def run_shell(code, _, capsys):
 RUNNERS = {"python": run_python, "sh": run_shell}
 
 
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=name_of)
 def test_examples_run(page, ports, request, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__file__": str(page)}
@@ -85,7 +85,7 @@ def test_examples_run(page, ports, request, tmp_path, monkeypatch, capsys):
         code = re.sub(r"(?<=127\.0\.0\.1:)\d+", lambda port: str(ports[int(port[0])]), block.code)
         output = RUNNERS[block.language]("\n" * block.line + code, namespace, capsys)  # tracebacks give the page's line
         assert block.output in (None, output), f"{name_of(page)}:{block.line} printed:\n{output}"
-    namespace.clear()
+    namespace.clear()  # frees the page's models
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
