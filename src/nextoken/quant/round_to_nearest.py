@@ -61,7 +61,7 @@ def _search_scales(
     blocks = rows.reshape(strips, BLOCK, groups, BLOCK).transpose(0, 2, 3, 1).copy()  # [strip, group, input, row]
     blocks *= inverse.reshape(groups, BLOCK, 1)
     codes, scales = np.empty(blocks.shape, np.uint8), np.empty((strips, groups, BLOCK), np.float32)
-    trials = -1 / (grid.zero + np.linspace(*CLIPPING, TRIALS, dtype=np.float32))
+    trials = (-1 / (grid.zero + np.linspace(*CLIPPING, TRIALS, dtype=np.float32))).astype(np.float32)
     for span in feedback:
         for strip in range(strips):
             at = strip, span.groups
