@@ -28,7 +28,7 @@ def copied(patches):
     return probs[repeats, np.array(ids)[repeats + 1]].mean()
 
 
-# Looking there does not prove that they matter. Switching them off does.
+# Looking there does not prove that they matter. Ablating them does.
 heads = {layer: np.flatnonzero(row > 0.4) for layer, row in enumerate(scores) if row.max() > 0.4}
 patches = {f"blocks.{layer}.attn.hook_z": nextoken.zero_head(found) for layer, found in heads.items()}
 print(f"\nProbability of the repeated token: {copied({}):.2f} with these heads, {copied(patches):.2f} without.")
