@@ -19,12 +19,12 @@ def test_the_last_layers_lens_is_the_output(any_model):
     assert_same(any_model, any_model.lens(any_model.trace(ids, "*resid*", start=2), 4).logits[-1], logits[4])
 
 
-def test_an_earlier_lens_is_the_model_with_its_later_blocks_silenced(model):
-    silenced = model.predict([1, 2, 3], patches={"blocks.1.hook_*_out": lambda value, _: 0 * value})
+def test_an_earlier_lens_is_the_model_with_its_later_blocks_ablated(model):
+    ablated = model.predict([1, 2, 3], patches={"blocks.1.hook_*_out": lambda value, _: 0 * value})
     lens = model.lens([1, 2, 3])
-    assert_near(lens.logits[1], silenced.logits)
-    assert [guess.id for guess in lens.top(1, 3)] == [candidate.id for candidate in silenced.top(3)]
-    assert lens.ranks(silenced.token)[1] == 1
+    assert_near(lens.logits[1], ablated.logits)
+    assert [best.id for best in lens.top(1, 3)] == [candidate.id for candidate in ablated.top(3)]
+    assert lens.ranks(ablated.token)[1] == 1
 
 
 def test_the_lens_refuses_what_it_would_get_wrong(model, toy):

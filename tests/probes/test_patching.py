@@ -134,11 +134,31 @@ def test_negative_positions_line_up_the_ends_of_two_prompts(model):
     np.testing.assert_array_equal(trace[STREAM][3:5], source[STREAM][1:])
 
 
-def test_a_head_is_switched_off_alike_wherever_it_is_done(model):
+def test_a_head_is_ablated_alike_wherever_it_is_done(model):
     names = Z, PATTERN, "blocks.0.attn.hook_result"
     first, *others = (model.trace([5, 6, 7], [], {name: zero_head(2)}, max_tokens=4).logits for name in names)
     for other in others:
         assert_near(other, first)
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_is_replaced(model, spoilt):
+    ids = [5, 6, 7]
+    clean = model.trace(ids)
+
+    def spoil(value, _):
+        value[:, 2] = spoilt
+        return value
+
+    def run(patches):
+        return logits(model, ids, {"blocks.0.attn.hook_v": spoil} | patches)
+
+    assert not np.isfinite(run({})).any()
+    assert_same(model, run({Z: zero_head(2)}), logits(model, ids, {Z: zero_head(2)}))
+    assert_same(model, run({Z: copy_from(clean, heads=2)}), clean.logits)
+    assert_near(run({"blocks.0.attn.hook_result": copy_from(clean, heads=2)}), clean.logits)
+    for name in ("blocks.0.attn.hook_attn_scores", PATTERN):
+        assert_near(logits(model, ids, {"blocks.0.attn.hook_q": spoil, name: copy_from(clean, heads=2)}), clean.logits)
 
 
 def test_copied_scores_keep_the_future_masked(model):
@@ -188,6 +208,21 @@ def test_a_sweep_over_heads(model, hook):
     assert_near(
         sweep.scores, [[swept_by_hand(model, ids, source, name, heads=at) for at in range(6)] for name in source]
     )
+
+
+def test_a_sweep_shares_steps_and_reuses_the_prefix(load, monkeypatch):
+    model = nextoken.load(load.source("pre"))
+    ids, backend = some_ids(model, 40), model.engine.backend
+    starts, step = [], backend.step
+
+    def spy(plan, segments):
+        if segments[0].patches:
+            starts.append([segment.start for segment in segments])
+        return step(plan, segments)
+
+    monkeypatch.setattr(backend, "step", spy)
+    model.sweep(ids, ids[:34] + [(token + 1) % 200 for token in ids[34:]], 1, 2)
+    assert starts == [list(range(34, 40))] * 2  # one step for each layer
 
 
 def test_a_sweep_in_a_cache_of_one_page(load):

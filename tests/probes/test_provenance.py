@@ -43,12 +43,12 @@ def test_copying_from_another_model_must_be_asked_for(load, tuned):
 
 
 def test_another_precision_is_refused_where_weights_are_applied(load):
-    rounded, trace = load("pre", precision="q8"), load("pre").trace(IDS)
-    for probe in (rounded.why, rounded.lens):
+    quantized, trace = load("pre", precision="q8"), load("pre").trace(IDS)
+    for probe in (quantized.why, quantized.lens):
         with pytest.raises(OptionError, match="precision='exact'"):
             probe(trace)
-    assert_near(rounded.explain(trace).logits, trace.logits[-1])
-    assert_near(rounded.trace(IDS, STREAM, {STREAM: copy_from(trace)})[STREAM], trace[STREAM])
+    assert_near(quantized.explain(trace).logits, trace.logits[-1])
+    assert_near(quantized.trace(IDS, STREAM, {STREAM: copy_from(trace)})[STREAM], trace[STREAM])
 
 
 @pytest.mark.parametrize("patches", [None, {"blocks.1.attn.hook_z": nextoken.zero_head(2)}])

@@ -8,7 +8,7 @@ import pytest
 from support.probing import assert_near, assert_same, some_ids
 
 import nextoken
-from nextoken.graph.patches import is_grid
+from nextoken.probes.trace_names import is_grid
 
 PATTERN, STREAM = "blocks.1.attn.hook_pattern", "blocks.1.hook_resid_post"
 

@@ -13,7 +13,7 @@ from nextoken.graph.ops import CacheOp
 from nextoken.graph.patches import PatchFunction
 from nextoken.graph.plan import Plan
 
-MAX_DRAFT_TOKENS = 16  # tokens that recurrent layers can take back
+MAX_DRAFT_TOKENS = 16  # tokens that recurrent layers can roll back
 NO_OUTPUT: Floats = np.empty((0, 0), np.float32)  # what a plan with only taps gives for `Output.logits`
 
 Progress = Callable[[str, int, int], None]  # (what is being prepared, done, total)

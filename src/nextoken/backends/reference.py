@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nextoken.architecture import Activation, Norm
+from nextoken.architecture import Activation, Attention, Norm
 from nextoken.arrays import Array, Floats
 from nextoken.backends import recurrent
 from nextoken.backends.base import NO_OUTPUT, Backend, Output, Segment
@@ -38,10 +38,10 @@ def centred(x: Array, norm: Norm) -> Array:
     return x - x.mean(-1, keepdims=True) if norm.centre else x
 
 
-def visible(op: ops.CacheOp, segment: Segment) -> Array:
+def visible(attention: Attention, segment: Segment) -> Array:
     """The causal mask: [tokens, positions so far]."""
     distance = segment.positions[:, None] - np.arange(segment.stop)
-    return np.asarray((distance >= 0) & (distance < (op.attention.window or segment.stop)))
+    return np.asarray((distance >= 0) & (distance < (attention.window or segment.stop)))
 
 
 def scores(op: ops.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
@@ -54,7 +54,7 @@ def scores(op: ops.CacheOp, q: Array, segment: Segment, backend: Backend) -> Arr
             "available. Shorten the prompt, or use only built-in patches: a function must see the prompt whole."
         )
     keys = backend.kv_read(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
-    return np.where(visible(op, segment), q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
+    return np.where(visible(spec, segment), q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
 
 
 def softmax(x: Array) -> Array:
@@ -69,8 +69,16 @@ def mix(op: ops.CacheOp, pattern: Array, segment: Segment, backend: Backend) -> 
     if finite.all():
         return np.asarray(pattern @ values).transpose(1, 0, 2)
     # A masked position's weight of 0 would still pass a NaN on.
-    spoilt = visible(op, segment).astype(np.float32) @ ~finite > 0
+    spoilt = visible(op.attention, segment).astype(np.float32) @ ~finite > 0
     return np.where(spoilt, np.nan, pattern @ np.where(finite, values, 0)).transpose(1, 0, 2)
+
+
+def patched(op: ops.Patch, x: Floats, segment: Segment) -> Array:
+    patch = segment.patches[op.target]
+    if not (op.is_grid and isinstance(patch, AffinePatch)):
+        return apply_patch(op.target, patch, x, segment.positions)
+    y = patch(x.swapaxes(0, 1), segment.positions).swapaxes(0, 1)  # a built-in patch wants the tokens first
+    return np.where(visible(op.mask, segment), y, -np.inf) if op.mask else y
 
 
 def top_k(x: Array, count: int) -> Array:
@@ -155,7 +163,7 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
         case ops.SumHeads():
             y = x.sum(1) + bias(op.bias)
         case ops.Patch():
-            y = apply_patch(op.target, segment.patches[op.target], x, segment.positions)
+            y = patched(op, x, segment)
         case ops.Given():
             patch, shape = segment.patches.get(op.target), (len(segment.ids), *op.shape)
             terms = patch.terms(shape, segment.positions) if isinstance(patch, AffinePatch) else (1.0, 0.0)

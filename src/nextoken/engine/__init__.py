@@ -1,4 +1,4 @@
-"""The engine owns sequences: their cache pages, the order in which they run, and speculation."""
+"""The engine owns sequences: their cache pages, the order in which they run, and speculative decoding."""
 
 from nextoken.engine.engine import Engine
 from nextoken.engine.request import Caller, Request

@@ -42,10 +42,18 @@ class Request:
     taps: tuple[str, ...] = ()
     taps_from: int = 0  # earlier positions run untapped, or come from the prefix cache; not with a Python patch
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
+    patches_from: int = 0  # the patches change nothing before this position, so the prefix cache may supply those
+    start_at: str | None = None  # a value that its built-in patch gives whole: nothing before it is computed
+    stop_at: str | None = None  # a value that `on_logits` gets in place of the logits; `max_tokens` must be 0
     logits_from: int = 0  # `on_logits` gets the prompt's logits from this position on
     on_logits: Callable[[int, Floats], None] | None = None  # (first position, [positions, vocabulary])
     on_taps: Callable[[int, dict[str, Floats]], None] | None = None  # (first position, values)
     on_choice: Callable[[Sampler, Floats, int], None] | None = None  # (sampler, logits, token), before it is appended
+
+    @property
+    def public(self) -> bool:
+        """Whether it leaves in the cache just what a plain run would, so that other requests may reuse that."""
+        return self.cache and not self.patches and not self.stop_at
 
     def reach(self, context: int) -> int:
         """The most tokens that its sequence can come to hold."""

@@ -1,4 +1,4 @@
-"""Which tokens of which sequences go into the next step. No tensors."""
+"""Continuous batching: which tokens of which sequences go into the next step, with chunked prefill and preemption."""
 
 from collections import Counter, deque
 
@@ -141,9 +141,8 @@ class Scheduler:
         # An observed sequence cannot be run twice, so it takes every page that it may need now.
         positions = sequence.limit if sequence.observed else len(sequence.tokens)
         positions = min(positions, self.pool.capacity(sequence.observed))
-        public = request.cache and not request.patches
-        table = PageTable(public, sequence.observed, request.cache_salt, sequence.guard, sequence.ends)
-        reusable = sequence.tokens[: self._reusable(sequence)] if public else []
+        table = PageTable(request.public, sequence.observed, request.cache_salt, sequence.guard, sequence.ends)
+        reusable = sequence.tokens[: self._reusable(sequence)] if request.cache else []
         # A page to spare for each running sequence, so that admitting does not lead straight to preempting.
         reused = self.pool.open(table, reusable, positions, spare=len(self.running))
         if reused is None:

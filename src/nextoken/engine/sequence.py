@@ -34,7 +34,7 @@ class Reply:
     seed: int | None  # None when nothing was drawn
     prompt_tokens: int
     cached_tokens: int = field(compare=False)  # prompt tokens that the prefix cache spared
-    drafted_tokens: int = field(compare=False)  # reply tokens that speculation guessed
+    drafted_tokens: int = field(compare=False)  # reply tokens that were accepted draft tokens
     tool_calls: list[ToolCall] = field(default_factory=list)  # `text` is what the reply says besides these
 
     @property
@@ -64,7 +64,7 @@ class Sequence:
             self.logits_from = min(request.logits_from, self.logits_from)
         self.cached_tokens: int | None = None
         self.drafted_tokens = 0
-        # Looked into or changed: no position may be skipped, guessed or run twice.
+        # Tapped or patched: it takes no draft tokens, and no position may run twice.
         self.observed = bool(request.taps or request.patches)
 
         self.pieces: deque[Piece] = deque()  # for the reader to take
@@ -88,7 +88,8 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many positions may come from the prefix cache, since nothing is wanted of them."""
-        return min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
+        skippable = min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
+        return min(skippable, self.request.patches_from) if self.request.patches else skippable
 
     @property
     def resting(self) -> bool:

@@ -1,4 +1,4 @@
-"""What happens before the logits: a token's vectors, attention, the lens, each head's push, and the head's rows."""
+"""The explorer's answers about a forward pass: embeddings, attention, the logit lens, logit attribution, the head."""
 
 from collections.abc import Iterator
 
@@ -65,14 +65,13 @@ def inside(lab: Lab, question: Pass) -> Answer:
     model, trace = lab.model, lab.trace(question)
     size, logits = model.tokenizer.size, trace.logits[-1]
     best = leaders(logits[:size], HEAD_ROWS).tolist()
-    table = "embed" if model.architecture.tied else "unembed"
 
-    def guess(probs: Floats) -> Answer:
+    def top_token(probs: Floats) -> Answer:
         leader = int(probs[:size].argmax())
         return {"id": leader, "text": lab.text(leader), "prob": probs.item(leader)}
 
     def row(one: int) -> Answer:
-        weights = packed(model.weights.row(table, one))
+        weights = packed(model.weights.head_row(one))
         return {"id": one, "text": lab.text(one), "logit": logits.item(one), "weights": weights}
 
     pushes: list[list[float]] = [[] for _ in model.architecture.blocks]
@@ -83,8 +82,8 @@ def inside(lab: Lab, question: Pass) -> Answer:
         lens = model.lens(trace)
     read = zip(_journeys(lab, trace), softmax(trace.logits), strict=True)
     return {
-        "lens": [guess(probs) | {"winner": probs.item(best[0])} for probs in lens.probs[1:]],
-        "guesses": [guess(probs) | journey for journey, probs in read],
+        "lens": [top_token(probs) | {"winner": probs.item(best[0])} for probs in lens.probs[1:]],
+        "guesses": [top_token(probs) | journey for journey, probs in read],
         "pushes": pushes,
         "hidden": packed(_hidden(lab, trace)),
         "rows": list(map(row, best)),

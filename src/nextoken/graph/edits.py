@@ -7,10 +7,12 @@ from fnmatch import fnmatchcase
 
 from nextoken.errors import OptionError
 from nextoken.graph import ops
-from nextoken.graph.patches import AffinePatch, PatchFunction, Site, is_grid
-from nextoken.graph.plan import LOGITS, Plan
+from nextoken.graph.patches import AffinePatch, PatchFunction, Site
+from nextoken.graph.plan import Plan
 
 RAW = "@raw"  # after a patched value's name: what it was before the patch
+PICKED = "@picked"  # after a value's name: its rows for the tokens whose output is wanted
+OUTPUT = "@output"  # a second name for the output, where it needs rows of its own
 TAIL = "@tail"  # after a tap's name: its rows from `Edits.taps_from` on
 
 
@@ -21,40 +23,49 @@ class Edits:
     taps: tuple[str, ...] = ()
     called: frozenset[str] = frozenset()  # values that a Python function replaces; it sees a prompt whole
     unfused: frozenset[str] = frozenset()  # values that fused attention never forms, and a built-in patch replaces
-    entry: str | None = None  # a value given whole by an `AffinePatch`'s `add`; nothing before it runs
-    taps_from: int = (
-        0  # for a step that cannot start here: the taps' earlier rows are not kept, nor formed if avoidable
-    )
+    start_at: str | None = None  # a value given whole by an `AffinePatch`'s `add`; nothing before it runs
+    stop_at: str | None = None  # a value, not a grid, that is the output in place of the model's own
+    taps_from: int = 0  # the taps' earlier rows are not kept, nor formed if avoidable
 
 
 class Editor:
-    """Knows the names in one model's plan, and makes the plans that back ends run."""
+    """Knows the hooks in one model's plan, and makes the plans that back ends run."""
 
     def __init__(self, plan: Plan, identity: str | None = None) -> None:
         self._plan, self._identity = plan, identity
         self._prepared: dict[tuple[Edits, frozenset[str]], Plan] = {}
         self.hooks: Mapping[str, ops.Op] = {
-            op.name: op for op in _opened(plan.ops, ()) if op.name.rpartition(".")[2].startswith("hook_")
+            op.name: op for op in _unfused(plan.ops, ()) if op.name.rpartition(".")[2].startswith("hook_")
         }
 
     def match(self, patterns: Iterable[str], option: str = "taps") -> tuple[str, ...]:
         """The hooks that the names or globs stand for, in running order."""
         return matching(self.hooks, patterns, option)
 
+    def op(self, name: str) -> ops.Op:
+        """The operation that makes a value, hook or not."""
+        return self.hooks.get(name) or self._plan.named[name.removesuffix(RAW)]
+
     def row_shape(self, name: str, positions: int) -> tuple[int, ...]:
         """One token's share of a value, in a sequence of so many positions."""
-        if is_grid(name):
-            return self.hooks[f"{name.rpartition('.')[0]}.hook_result"].shape[0], positions
-        return (self.hooks.get(name) or self._plan.named[name.removesuffix(RAW)]).shape
+        op = self.op(name)
+        op = self.op(op.inputs[0]) if isinstance(op, ops.Softmax) else op
+        return (op.attention.heads, positions) if isinstance(op, ops.Scores) else op.shape
 
     def site(self, name: str, prompt_tokens: int, reach: int) -> Site:
-        return Site(name, self.row_shape(name, reach), prompt_tokens, reach, self._identity)
+        return Site(name, self.row_shape(name, reach), self.op(name).is_grid, prompt_tokens, reach, self._identity)
 
-    def edits(self, taps: tuple[str, ...], patches: Mapping[str, PatchFunction], entry: str | None = None) -> Edits:
+    def edits(
+        self,
+        taps: tuple[str, ...],
+        patches: Mapping[str, PatchFunction],
+        start_at: str | None = None,
+        stop_at: str | None = None,
+    ) -> Edits:
         called = frozenset(name for name, patch in patches.items() if not isinstance(patch, AffinePatch))
         # Feeding such a value back changes the arithmetic for a whole step.
         unfused = frozenset(name for name in patches if name not in self._plan.named)
-        return Edits(taps, called, unfused - called, entry)
+        return Edits(taps, called, unfused - called, start_at, stop_at)
 
     def prepare(self, edits: Edits, patched: frozenset[str] = frozenset()) -> Plan:
         """The plan for a step whose sequences have `edits`, and between them patch the values in `patched`."""
@@ -62,15 +73,7 @@ class Editor:
         if key not in self._prepared:
             if len(self._prepared) >= 64:
                 self._prepared.clear()
-            nodes = list(_patched(_opened(self._plan.ops, patched), edits, patched))
-            path = _ancestors(nodes, [LOGITS])
-            wanted = _ancestors(nodes, [*edits.taps, *patched])
-            nodes, taps = [op for op in nodes if op.name in path or op.name in wanted], edits.taps
-            if edits.taps_from:
-                nodes, taps = list(_tails(nodes, path, edits)), tuple(name + TAIL for name in taps)
-            else:  # what is only looked at goes last, where it interrupts nothing
-                nodes.sort(key=lambda op: op.name not in path)
-            self._prepared[key] = Plan(tuple(_narrowed(nodes, taps)), self._plan.weights, taps, self._plan.output)
+            self._prepared[key] = _edited(self._plan, edits, patched)
         return self._prepared[key]
 
 
@@ -88,53 +91,69 @@ def matching(known: Collection[str], patterns: Iterable[str], option: str = "tap
     return tuple(name for name in known if name in found)
 
 
-def _opened(nodes: Iterable[ops.Op], patched: Collection[str]) -> Iterator[ops.Op]:
+def _edited(plan: Plan, edits: Edits, patched: Collection[str]) -> Plan:
+    graph = list(_patched(_unfused(plan.ops, patched), edits, patched))
+    taps, output = edits.taps, edits.stop_at or plan.output
+    path = _ancestors(graph, [output] if output else taps)
+    wanted = _ancestors(graph, [*taps, *patched])
+    graph = [op for op in graph if op.name in path or op.name in wanted]
+    if edits.taps_from:
+        graph, taps = list(_tails(graph, path, edits)), tuple(name + TAIL for name in taps)
+    else:  # what is only tapped goes last, where it interrupts nothing
+        graph.sort(key=lambda op: op.name not in path)
+    whole = _ancestors(graph, [*taps, *(op.name for op in graph if not op.skips_rows)])
+    if output in whole:  # it is formed for every token, and returned only for some
+        graph.append(ops.Alias(OUTPUT, (output,), next(op.shape for op in graph if op.name == output)))
+        output = OUTPUT
+    return Plan(tuple(_narrowed(graph, whole)), plan.weights, taps, output)
+
+
+def _unfused(graph: Iterable[ops.Op], patched: Collection[str]) -> Iterator[ops.Op]:
     """Add the values that fused attention never forms. They are fed back only if they are patched."""
-    attended: dict[str, ops.Attend] = {}
-    for op in nodes:
-        at = op.name.rpartition(".")[0]
+    heads: dict[int | None, int] = {}  # of each block that attends
+    for op in graph:
         if isinstance(op, ops.Attend):
-            attended[op.name] = op
+            heads[op.block] = op.attention.heads
             q, keys, values = op.inputs
-            scores, pattern = f"{at}.hook_attn_scores", f"{at}.hook_pattern"
-            yield ops.Scores(scores, (q, keys), (), op.layer, op.attention)
-            yield ops.Softmax(pattern, (scores,), ())
+            scores, pattern = op.sibling("hook_attn_scores"), op.sibling("hook_pattern")
+            yield ops.Scores(scores, (q, keys), (), op.layer, op.attention, block=op.block)
+            yield ops.Softmax(pattern, (scores,), (), block=op.block)
             if scores in patched or pattern in patched:
-                op = ops.Mix(op.name, (pattern, values), op.shape, op.layer, op.attention)
-        elif isinstance(op, ops.Linear) and op.name == f"{at}.out" and (z := attended.get(f"{at}.hook_z")):
-            result = f"{at}.hook_result"
-            yield ops.HeadResults(result, op.inputs, (z.attention.heads, op.width), op.weight)
+                op = ops.Mix(op.name, (pattern, values), op.shape, op.layer, op.attention, block=op.block)
+        elif isinstance(op, ops.Linear) and op.role == "output" and op.block in heads:
+            result = op.sibling("hook_result")
+            yield ops.HeadResults(result, op.inputs, (heads[op.block], op.width), op.weight, block=op.block)
             if result in patched:
-                op = ops.SumHeads(op.name, (result,), op.shape, op.bias)
+                op = ops.SumHeads(op.name, (result,), op.shape, op.bias, block=op.block)
         yield op
 
 
-def _patched(nodes: Iterable[ops.Op], edits: Edits, patched: Collection[str]) -> Iterator[ops.Op]:
+def _patched(graph: Iterable[ops.Op], edits: Edits, patched: Collection[str]) -> Iterator[ops.Op]:
     """The patched value takes over the name, so that everything later reads it."""
-    for op in nodes:
+    for op in graph:
         name, shape = op.name, op.shape
-        if name == edits.entry:
+        if name == edits.start_at:
             yield ops.Given(name, (), shape, name, "add")
         elif name in edits.called or name in edits.unfused:
             yield replace(op, name=name + RAW)
-            yield ops.Patch(name, (name + RAW,), shape, name)
+            yield ops.Patch(name, (name + RAW,), shape, name, op.attention if isinstance(op, ops.Scores) else None)
         elif name in patched:
             yield replace(op, name=name + RAW)
             yield ops.Given(f"{name}@keep", (), shape, name, "keep")
             yield ops.Given(f"{name}@add", (), shape, name, "add")
-            yield ops.Multiply(f"{name}@kept", (name + RAW, f"{name}@keep"), shape)
+            yield ops.Mask(f"{name}@kept", (name + RAW, f"{name}@keep"), shape)
             yield ops.Add(name, (f"{name}@kept", f"{name}@add"), shape)
         else:
             yield op
 
 
-def _tails(nodes: list[ops.Op], path: Collection[str], edits: Edits) -> Iterator[ops.Op]:
+def _tails(graph: list[ops.Op], path: Collection[str], edits: Edits) -> Iterator[ops.Op]:
     """Cut each tap down as soon as it is made, and form attention's own values for the kept rows alone."""
     shortened = {
-        op.name for op in nodes if isinstance(op, ops.Scores | ops.Softmax | ops.HeadResults) and op.name not in path
+        op.name for op in graph if isinstance(op, ops.Scores | ops.Softmax | ops.HeadResults) and op.name not in path
     }
-    cut = {*edits.taps, *(op.inputs[0] for op in nodes if op.name in shortened)}
-    for op in nodes:
+    cut = {*edits.taps, *(op.inputs[0] for op in graph if op.name in shortened)}
+    for op in graph:
         if op.name in shortened:
             yield replace(op, name=op.name + TAIL, inputs=(op.inputs[0] + TAIL, *op.inputs[1:]))
         else:
@@ -143,24 +162,23 @@ def _tails(nodes: list[ops.Op], path: Collection[str], edits: Edits) -> Iterator
                 yield ops.Tail(op.name + TAIL, (op.name,), op.shape, edits.taps_from)
 
 
-def _ancestors(nodes: list[ops.Op], names: Iterable[str]) -> set[str]:
+def _ancestors(graph: list[ops.Op], names: Iterable[str]) -> set[str]:
     found = set(names)
-    for op in reversed(nodes):
+    for op in reversed(graph):
         if op.name in found:
             found.update(op.inputs)
     return found
 
 
-def _narrowed(nodes: list[ops.Op], taps: Iterable[str]) -> Iterator[ops.Op]:
-    """After the last attention no token affects another, so only those whose logits are wanted go on."""
-    whole = _ancestors(nodes, [*taps, *(op.name for op in nodes if not op.skips_rows)])
-    shapes = {op.name: op.shape for op in nodes}
+def _narrowed(graph: list[ops.Op], whole: Collection[str]) -> Iterator[ops.Op]:
+    """Only the values in `whole` need every token. For the rest, only tokens whose output is wanted go on."""
+    shapes = {op.name: op.shape for op in graph}
     picked: set[str] = set()
-    for op in nodes:
+    for op in graph:
         if op.name not in whole:
             for name in op.inputs:
                 if name in whole and name not in picked:
                     picked.add(name)
-                    yield ops.Pick(f"{name}@picked", (name,), shapes[name])
-            op = replace(op, inputs=tuple(f"{name}@picked" if name in whole else name for name in op.inputs))
+                    yield ops.Pick(name + PICKED, (name,), shapes[name])
+            op = replace(op, inputs=tuple(name + PICKED if name in whole else name for name in op.inputs))
         yield op

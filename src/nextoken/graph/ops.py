@@ -234,6 +234,7 @@ class Patch(Op):
     """The value as each sequence's own function for `target` returns it."""
 
     target: str
+    mask: Attention | None = None  # for attention scores: a built-in patch leaves this causal mask in place
 
     skips_rows = False
 

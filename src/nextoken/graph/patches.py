@@ -13,24 +13,20 @@ PatchFunction = Callable[[Floats, Ints], Array]  # (value, absolute positions) â
 Patches = Mapping[str, PatchFunction]  # by name or glob
 
 
-def is_grid(name: str) -> bool:
-    """Whether a value is [heads, tokens, positions so far]. Every other has the tokens first."""
-    return name.endswith((".hook_attn_scores", ".hook_pattern"))
-
-
 @dataclass(frozen=True)
 class Site:
     """Where a patch is about to be used."""
 
     name: str
     shape: tuple[int, ...]  # of one token's row; for a grid, (heads, reach)
+    is_grid: bool
     prompt_tokens: int
     reach: int  # the run reads no position from here on
     identity: str | None = None  # the model's `network_identity`
 
 
 class AffinePatch(ABC):
-    """A patch of the form `value Â· keep + add`. It runs as plan operations, inside the native call."""
+    """A patch of the form `where(keep, value, 0) + add`. It runs as plan operations, inside the native call."""
 
     def at(self, site: Site) -> "AffinePatch":
         """The patch to run at `site`. One that cannot work there is refused now, before it shares a step."""
@@ -38,7 +34,7 @@ class AffinePatch(ABC):
 
     @abstractmethod
     def fill(self, keep: Floats, add: Floats, positions: Ints) -> None:
-        """Edit `keep` (ones) and `add` (zeros), which have a row for the token at each of `positions`."""
+        """Clear some of `keep` (ones) and edit `add` (zeros). They have a row for the token at each of `positions`."""
 
     def terms(self, shape: tuple[int, ...], positions: Ints) -> tuple[Floats, Floats]:
         keep, add = np.ones(shape, np.float32), np.zeros(shape, np.float32)
@@ -47,15 +43,11 @@ class AffinePatch(ABC):
 
     def __call__(self, value: Floats, positions: Ints) -> Floats:
         keep, add = self.terms(value.shape, positions)
-        return value * keep + add
+        return np.where(keep, value, 0) + add
 
 
 def apply_patch(name: str, patch: PatchFunction, value: Floats, positions: Ints) -> Floats:
     """Call a user's patch on its own copy of the value, and check what it returns."""
-    if isinstance(patch, AffinePatch) and is_grid(name):
-        masked = np.isneginf(value)
-        changed = patch(np.where(masked, 0, value).swapaxes(0, 1), positions).swapaxes(0, 1)
-        return np.where(masked, value, changed)
     result = patch(value.copy(), positions.copy())
     if result is None:
         raise OptionError(f"The patch for {name} returned None; return the new value.", "patches")

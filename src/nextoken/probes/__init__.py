@@ -1,4 +1,4 @@
-"""Ways to see inside a model and to change what happens there. Each is imported when it is first used."""
+"""Interpretability: traces, patches, the logit lens and logit attribution. Each is imported when it is first used."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Why this token and not that one: the difference of two logits, split over all that wrote to the residual stream.
+"""Direct logit attribution (`why`): the difference of two logits, split over all that wrote to the residual stream.
 
 Once each norm's divisor is held at its value in this run, the way from any such writer to the logits is linear. So the
 difference is carried backwards through the plan as a direction, and each writer's part is its output along it.
@@ -7,6 +7,7 @@ difference is carried backwards through the plan as a direction, and each writer
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from html import escape
 from typing import Literal
 
 import numpy as np
@@ -14,11 +15,12 @@ import numpy as np
 from nextoken.arrays import Array
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
-from nextoken.engine.builder import whole_number
+from nextoken.engine.checks import whole_number
 from nextoken.errors import NextokenError, OptionError
 from nextoken.graph import ops
 from nextoken.graph.edits import RAW
 from nextoken.graph.plan import Plan
+from nextoken.probes import notebook
 from nextoken.probes.prediction import leaders
 from nextoken.probes.provenance import require_same_weights
 from nextoken.probes.recording import Recording
@@ -29,9 +31,6 @@ from nextoken.probes.words import token_of
 Kind = Literal["embedding", "position", "head", "mixer", "mlp", "bias", "patch", "rounding"]
 
 TAPS = ("hook_*embed", "*.hook_scale", "*.hook_*z", "*.hook_attn_out", "*.hook_mlp_out")  # what a trace needs
-
-_HEAD = "unembed.out"
-_EMBEDDINGS: dict[str, Kind] = {"hook_embed": "embedding", "hook_pos_embed": "position"}
 
 
 @dataclass(frozen=True)
@@ -61,9 +60,12 @@ class Attribution:
         return f"<Attribution {self.text!r} over {self.other_text!r} by {self.difference:.3f}: {largest}, …>"
 
     def _repr_html_(self) -> str:
-        from nextoken.probes.notebook import attribution_html
-
-        return attribution_html(self)
+        parts = self.top(15)
+        largest, rest = abs(parts[0].value) or 1, self.difference - sum(part.value for part in parts)
+        rows = [[escape(part.label), f"{part.value:+.3f}", notebook.bar(part.value / largest)] for part in parts]
+        rows += [["the rest", f"{rest:+.3f}", notebook.bar(rest / largest)]] * (len(self.parts) > len(parts))
+        caption = f"{notebook.token(self.text)} over {notebook.token(self.other_text)} by {self.difference:.3f}"
+        return notebook.table(caption, ["part", "logits", ""], rows)
 
 
 def attribute(
@@ -93,7 +95,7 @@ def attribute(
     favourites = (best for best in leaders(logits[: tokenizer.size], 2).tolist() if best not in asked)
     first, second = (next(favourites) if given is None else given for given in asked)
 
-    rows = weights.row(stream.head.weight, first).astype(np.float64) - weights.row(stream.head.weight, second)
+    rows = weights.head_row(first).astype(np.float64) - weights.head_row(second)
     values = {name: value[-1].astype(np.float64) for name, value in taps.items()}
     parts = stream.split(rows * checkpoint.architecture.logit_scale, values)
     difference = logits.item(first) - logits.item(second)
@@ -106,16 +108,14 @@ class _Stream:
 
     def __init__(self, plan: Plan, weights: WeightView, patched: Collection[str]) -> None:
         self._weights, self._patched = weights, patched
-        head = plan.named[_HEAD]
-        assert isinstance(head, ops.Linear)
-        self.head = head
+        (self._hidden,) = weights.head.inputs
         self._headed = {  # each mixer's output projection that reads several heads → their number
-            op.name: plan.named[op.inputs[0]].shape[0]
+            op: plan.named[op.inputs[0]].shape[0]
             for op in plan.ops
-            if isinstance(op, ops.Linear) and op.name.endswith(".out") and len(plan.named[op.inputs[0]].shape) == 2
+            if op.role == "output" and len(plan.named[op.inputs[0]].shape) == 2
         }
         self._ops: list[ops.Op] = []  # last first
-        reached = set(head.inputs)
+        reached = {self._hidden}
         for op in reversed(plan.ops):
             if op.name in reached:
                 self._ops.append(op)
@@ -133,7 +133,7 @@ class _Stream:
         return tuple(dict.fromkeys(reversed(names)))
 
     def split(self, direction: Array, values: Mapping[str, Array]) -> list[Part]:
-        directions = {self.head.inputs[0]: direction}
+        directions = {self._hidden: direction}
         found: list[list[Part]] = []
         for op in self._ops:
             along = directions.pop(op.name)
@@ -159,32 +159,31 @@ class _Stream:
 
     def _writes(self, op: ops.Op) -> bool:
         """A mixer with heads is followed further back than other sublayers are, to them."""
-        block, _, kind = op.name.rpartition(".")
-        if kind == "hook_attn_out":
-            return not any(name.startswith(f"{block}.") for name in self._headed)
+        if op.role == "mixer_update":
+            return not any(projection.block == op.block for projection in self._headed)
         passes = isinstance(op, ops.Alias | ops.Scale | ops.Add | ops.Normalise | ops.Affine)
-        return not passes or kind in (*_EMBEDDINGS, "hook_mlp_out")
+        return not passes or op.role in ("embedding", "position", "mlp_update")
 
     def _by_head(self, op: ops.Op) -> str | None:
         """If `op` projects the output of heads: the value from which each one's share can be had."""
-        if op.name not in self._headed:
+        if op not in self._headed:
             return None
-        result = f"{op.name.rpartition('.')[0]}.hook_result"
+        result = op.sibling("hook_result")
         return result if result in self._patched else op.inputs[0]
 
     def _written(self, op: ops.Op, along: Array, values: Mapping[str, Array]) -> Iterator[Part]:
-        block = f"block {_layer(op)}"
-        if op.name in _EMBEDDINGS:
-            yield _part(_EMBEDDINGS[op.name], _EMBEDDINGS[op.name], op, along @ values[op.name])
+        block = f"block {op.block}"
+        if op.role == "embedding" or op.role == "position":
+            yield _part(op.role, op.role, op, along @ values[op.name])
         elif isinstance(op, ops.Linear) and (source := self._by_head(op)):
             back = np.einsum("o,oi->i", along, self._weights.stored(op.weight)) if source in op.inputs else along
-            value = values[source].reshape(self._headed[op.name], -1)
+            value = values[source].reshape(self._headed[op], -1)
             shares = (value * back.reshape(-1, value.shape[1])).sum(1)
             for head, share in enumerate(shares):
                 yield _part(f"{block} head {head}", "head", op, share, head)
             if op.bias:
                 yield _part(f"{block} attention bias", "bias", op, along @ self._weights.stored(op.bias))
-        elif op.name.endswith(".hook_mlp_out"):
+        elif op.role == "mlp_update":
             yield _part(f"{block} feed-forward", "mlp", op, along @ values[op.name])
         else:
             yield _part(f"{block} mixer", "mixer", op, along @ values[op.name])
@@ -195,14 +194,10 @@ def _terms(op: ops.Op) -> tuple[str, ...]:
     return op.inputs if isinstance(op, ops.Add) else op.inputs[:1]
 
 
-def _layer(op: ops.Op) -> int | None:
-    return int(op.name.split(".")[1]) if op.name.startswith("blocks.") else None
-
-
 def _place(weight: str) -> str:
     """blocks.3.ln1.bias → block 3 ln1"""
     return weight.rpartition(".")[0].replace("blocks", "block").replace(".", " ")
 
 
 def _part(label: str, kind: Kind, op: ops.Op, value: Array, head: int | None = None) -> Part:
-    return Part(label, kind, _layer(op), head, float(value))
+    return Part(label, kind, op.block, head, float(value))

@@ -1,4 +1,4 @@
-"""Two runs of one prompt: where their tokens first part, and how far apart their distributions are at each step."""
+"""Compare two runs of one prompt: where their tokens first part, and the KL divergence between them at each step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Nearness in embedding space, by cosine. A word of several tokens stands at the mean of their embeddings."""
+"""Nearest neighbours by cosine similarity of embeddings. A word of several tokens takes the mean of theirs."""
 
 from dataclasses import dataclass
 

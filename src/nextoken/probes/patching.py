@@ -1,4 +1,6 @@
-"""The built-in patches. They run as plan operations, so sequences with different ones still share a step.
+"""The built-in patches: ablation, steering and activation patching.
+
+They run as plan operations, so sequences with different ones still share a step.
 
 `positions` is a position, several, or a slice; a negative one counts back from the end of the prompt. None is all.
 """
@@ -12,16 +14,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nextoken.arrays import Floats, Ints
-from nextoken.engine.builder import switch
+from nextoken.engine.checks import switch
 from nextoken.errors import OptionError
-from nextoken.graph.patches import AffinePatch, Site, is_grid
+from nextoken.graph.patches import AffinePatch, Site
 from nextoken.probes.trace import Trace
+from nextoken.probes.trace_names import by_token
 
 Indices = int | Iterable[int] | slice
 
 
 def zero_head(head: int | Iterable[int], *more: int, positions: Indices | None = None) -> AffinePatch:
-    """Switch heads off in a value that has them, such as `blocks.3.attn.hook_z`."""
+    """Zero ablation of heads, in a value that has them, such as `blocks.3.attn.hook_z`."""
     heads = _indices("head", [head, *more] if more else head)
     if heads is None:
         raise OptionError("zero_head needs the number of a head.", "patches")
@@ -152,16 +155,15 @@ class _Copy(_Helper):
             raise OptionError(f"copy_from has {len(origins)} source positions for {len(targets)} positions.", "patches")
         if origins.min() < source.start:
             raise OptionError(f"The source starts at position {source.start}; trace it with start=0.", "patches")
-        if is_grid(site.name) and (origins != targets).any():
+        if site.is_grid and (origins != targets).any():
             raise OptionError(f"{site.name} can only be copied to the position that it came from.", "patches")
         slots = np.full(site.reach, -1)
         slots[targets] = origins - source.start
         return Rows(slots, rows, True, self._heads(site))
 
     def _source_rows(self, site: Site) -> Floats:
-        rows = self.source[site.name]
-        rows = rows.swapaxes(0, 1) if is_grid(site.name) else rows
-        if rows.shape[1] != site.shape[0] if is_grid(site.name) else rows.shape[1:] != site.shape:
+        rows = by_token(site.name, self.source[site.name])
+        if rows.shape[1] != site.shape[0] if site.is_grid else rows.shape[1:] != site.shape:
             raise OptionError(
                 f"A token's {site.name} has shape {rows.shape[1:]} in the source and {site.shape} here.", "patches"
             )
@@ -185,8 +187,7 @@ class _Combined(AffinePatch):
         for patch in self.patches:
             then_keep, then_add = patch.terms(keep.shape, positions)
             keep *= then_keep
-            add[then_keep == 0] = 0  # copied scores may be −inf
-            add *= then_keep
+            add[then_keep == 0] = 0
             add += then_add
 
 

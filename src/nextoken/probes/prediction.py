@@ -1,4 +1,4 @@
-"""One step, laid open."""
+"""`Prediction`: the next token's logits and probabilities, and each stage of sampling between them and the choice."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Literal, Self
 import numpy as np
 
 from nextoken.arrays import Floats, Ints
-from nextoken.engine.builder import whole_number
+from nextoken.engine.checks import whole_number
 from nextoken.sampling import Choice, Sampler, Sampling, softmax
 from nextoken.text import Tokenizer
 
@@ -127,6 +127,19 @@ class Prediction:
         return f"<Prediction {self.text!r} (id {self.token}) from {best}, …>"
 
     def _repr_html_(self) -> str:
-        from nextoken.probes.notebook import prediction_html
+        from nextoken.probes import notebook  # not at start-up
 
-        return prediction_html(self)
+        rows = (
+            [
+                "▶" * (c.id == self.token),
+                notebook.token(c.text),
+                c.id,
+                f"{c.logit:.3f}",
+                f"{c.prob:.4f}",
+                notebook.bar(c.prob),
+                f"{c.final:.4f}",
+            ]
+            for c in self.shortlist()
+        )
+        caption = f"Next token: {notebook.token(self.text)}, decided by the {self.decision.by}"
+        return notebook.table(caption, ["", "token", "id", "logit", "probability", "", "final"], rows)

@@ -1,4 +1,4 @@
-"""Whether a trace's values may be put through a model's weights, as the lens and attribution do."""
+"""Whether a trace's values may be put through a model's weights, as the logit lens and logit attribution do."""
 
 from itertools import takewhile
 
@@ -7,7 +7,6 @@ import numpy as np
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.errors import OptionError
-from nextoken.graph.patches import is_grid
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
 
@@ -31,13 +30,13 @@ def _reproduces(trace: Trace, engine: Engine) -> bool:
     last = trace.prompt_tokens - 1
     if last >= engine.context:
         raise OptionError(f"The trace's prompt has {last + 1} tokens and the context holds {engine.context}; raise it.")
-    taps: tuple[str, ...] = ()
+    request, then = Request(trace.ids[: last + 1], trace.sampling, 0), trace.logits
     if trace.patched:
-        unpatched = takewhile(lambda name: name not in trace.patched, engine.editor.hooks)
-        if not (taps := tuple(name for name in unpatched if name in trace and not is_grid(name))[-1:]):
+        unpatched = takewhile(lambda op: op.name not in trace.patched, engine.editor.hooks.values())
+        if not (names := [op.name for op in unpatched if op.name in trace and not op.is_grid]):
             return True
-    values, logits = Recording(engine, Request(trace.ids[: last + 1], trace.sampling, 0), taps, last, last).run()
-    now, then = (values[taps[0]], trace[taps[0]]) if taps else (logits, trace.logits)
+        request.stop_at, then = names[-1], trace[names[-1]]
+    _, now = Recording(engine, request, (), last, last).run()
     now, then = now[0], then[last - len(trace.ids)]
     tolerance = EXACT_TOLERANCE if trace.precision == "exact" else LOSSY_TOLERANCE
     return now.shape == then.shape and not np.linalg.norm(now - then) > tolerance * np.linalg.norm(then)

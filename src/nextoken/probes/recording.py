@@ -1,4 +1,4 @@
-"""Run a request through the engine, and keep what it computes on the way."""
+"""Run a request through the engine, and keep the tapped activations and the logits on the way."""
 
 from collections import deque
 from dataclasses import replace
@@ -8,8 +8,8 @@ import numpy as np
 from nextoken.arrays import Floats
 from nextoken.engine import Engine, Request, Sequence
 from nextoken.engine.sequence import StoppedBy
+from nextoken.graph import ops
 from nextoken.graph.edits import TAIL
-from nextoken.graph.patches import is_grid
 from nextoken.graph.plan import LOGITS
 from nextoken.probes.prediction import Decision, Prediction
 from nextoken.sampling import Sampler
@@ -24,13 +24,14 @@ class Recording(Sequence):
     def __init__(self, engine: Engine, request: Request, taps: tuple[str, ...], start: int, logits_start: int) -> None:
         request = replace(request, taps=taps, taps_from=start, logits_from=logits_start)
         request.on_logits, request.on_taps, request.on_choice = self._keep_logits, self._keep_taps, self._keep_decision
-        edits = engine.editor.edits(taps, request.patches)
+        edits = engine.editor.edits(taps, request.patches, request.start_at, request.stop_at)
         if edits.called:  # the prompt will be one step, so the plan must drop the rows before `start`
             edits = replace(edits, taps_from=start)
         super().__init__(request, edits, engine.tokenizer, engine.context)
         self.decisions: list[Decision] = []
         self._engine, self._logits_start = engine, logits_start
-        self._logits = np.empty((self.limit - logits_start, engine.editor.row_shape(LOGITS, 0)[0]), np.float32)
+        self._op = engine.editor.op
+        self._logits = np.empty((self.limit - logits_start, *self._op(request.stop_at or LOGITS).shape), np.float32)
         self._chunks: dict[str, list[Floats]] = {name: [] for name in taps}
         self._kept = start  # the first position whose taps are still to come
         self._ending: StoppedBy | None = None
@@ -40,7 +41,7 @@ class Recording(Sequence):
         self._engine.enqueue(self)
         try:
             deque(self._engine.pieces(self), maxlen=0)
-            taps = {name: _joined(name, self._chunks.pop(name)) for name in self.request.taps}
+            taps = {name: _joined(self._op(name), self._chunks.pop(name)) for name in self.request.taps}
             return taps, self._logits[: len(self.tokens) - self._logits_start]
         finally:  # the observers refer back to this object, and would keep its arrays until the next collection
             self.request.on_logits = self.request.on_taps = self.request.on_choice = None
@@ -66,9 +67,10 @@ class Recording(Sequence):
         seen = self._kept - first  # rows that are being computed again
         for tap, value in values.items():
             name = tap.removesuffix(TAIL)
-            count = value.shape[is_grid(name)]
+            is_grid = self._op(name).is_grid
+            count = value.shape[is_grid]
             if seen < count:
-                new = value[:, seen:] if is_grid(name) else value[seen:]
+                new = value[:, seen:] if is_grid else value[seen:]
                 self._chunks[name].append(new.copy() if seen else value)
                 self._kept = first + count
 
@@ -77,13 +79,13 @@ class Recording(Sequence):
         self.decisions.append(step.decision)
 
 
-def _joined(name: str, chunks: list[Floats]) -> Floats:
+def _joined(op: ops.Op, chunks: list[Floats]) -> Floats:
     if len(chunks) == 1:
         return chunks[0]
-    if not is_grid(name):
+    if not op.is_grid:
         return np.concatenate(chunks)
     heads, _, positions = chunks[-1].shape
-    masked = -np.inf if name.endswith("scores") else 0
+    masked = -np.inf if isinstance(op, ops.Scores) else 0
     grid, row = np.full((heads, sum(chunk.shape[1] for chunk in chunks), positions), masked, np.float32), 0
     for chunk in chunks:
         grid[:, row : row + chunk.shape[1], : chunk.shape[2]] = chunk

@@ -1,4 +1,4 @@
-"""The facts behind `model.info()`."""
+"""`model.info()`: a model's shapes, parameter count, memory and kernels."""
 
 from collections import Counter
 from math import prod
@@ -16,8 +16,8 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
     model, plan, backend = checkpoint.architecture, checkpoint.plan, engine.backend
     sizes = {name: prod(shape) for name, shape in plan.weights.items()}
     fixed = sizes["pos_embed"] if model.positions == "sinusoidal" else 0
-    products = [sizes[op.weight] for op in plan.ops if isinstance(op, Linear)][:-1]  # the last product is the head
-    products += [sizes[op.weights[0]] * op.shape[0] for op in plan.ops if isinstance(op, ExpertLinear)]
+    matmuls = [sizes[op.weight] for op in plan.ops if isinstance(op, Linear) and op is not plan.head]
+    matmuls += [sizes[op.weights[0]] * op.shape[0] for op in plan.ops if isinstance(op, ExpertLinear)]
     attention = next((block.mixer for block in model.blocks if isinstance(block.mixer, Attention)), None)
     pools = backend.layout.blocks
     allocators = zip(engine.scheduler.pool.allocators, pools, strict=True)
@@ -37,7 +37,7 @@ def summarise(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
         "parameters": sum(sizes.values()) - fixed,
         "tied": model.tied,
         "parameters_saved": sizes["embed"] if model.tied else 0,
-        "token_operations": 2 * sum(products),
+        "token_operations": 2 * sum(matmuls),
         "weight_bytes": backend.weight_bytes,
         "cache_bytes_per_token": pools[Kind.PAGES].size // PAGE,
         "cache_bytes_in_use": sum(allocator.touched * pool.size for allocator, pool in allocators),

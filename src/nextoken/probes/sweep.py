@@ -4,29 +4,27 @@ A patch changes nothing before its layer or its position. So a run starts at its
 residual stream, and at its position, on the unpatched run's cache; and many runs share each step.
 """
 
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from html import escape
 from typing import Literal
 
 import numpy as np
 
 from nextoken.arrays import Floats
-from nextoken.backends.base import Segment
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.engine.builder import fitted
-from nextoken.engine.kv.pages import PageTable
+from nextoken.engine.stream import replies
 from nextoken.errors import OptionError, PromptError
-from nextoken.graph.patches import AffinePatch, is_grid
+from nextoken.probes import notebook
 from nextoken.probes.patching import combine, copy_from
-from nextoken.probes.resuming import borrowed, cache_is_full
 from nextoken.probes.trace import Trace
+from nextoken.probes.trace_names import by_token
 from nextoken.probes.tracing import take_trace
 from nextoken.probes.words import token_of
 from nextoken.sampling import log_softmax
-
-_RUNS = 64  # in one step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,16 +50,12 @@ class Sweep:
         )
 
     def _repr_html_(self) -> str:
-        from nextoken.probes.notebook import sweep_html
-
-        return sweep_html(self)
-
-
-@dataclass(frozen=True)
-class _Run:
-    column: int
-    first: int  # the first position that its patch changes
-    patches: dict[str, AffinePatch]
+        rows = (
+            [layer, *(notebook.token(f"{share:.2f}", share) for share in shares)]
+            for layer, shares in zip(self.layers, self.recovered.tolist(), strict=True)
+        )
+        caption = f"Share recovered by patching {escape(self.hook)}"
+        return notebook.table(caption, ["layer", *map(notebook.token, self.columns)], rows)
 
 
 def run_sweep(
@@ -89,7 +83,7 @@ def run_sweep(
         return log_softmax(logits).item(wanted) if rival is None else logits.item(wanted) - logits.item(rival)
 
     names = engine.editor.match([f"blocks.*.{hook}"], "hook")
-    layers = [int(name.split(".")[1]) for name in names]
+    layers = [block for name in names if (block := engine.editor.op(name).block) is not None]
     shapes = {engine.editor.row_shape(name, 1)[:-1] for name in names}
     if len(set(layers)) < len(layers):
         raise OptionError(f"hook must name one value of a block, but {hook!r} matches {names[0]}, {names[1]}.", "hook")
@@ -102,45 +96,29 @@ def run_sweep(
     columns = source.tokens if over == "positions" else list(map(str, range(shapes.pop()[0])))
     baseline = score(base.logits[-1])
     scores = np.full((len(layers), len(columns)), baseline, np.float32)
-    for row, (name, entry) in enumerate(zip(names, entries, strict=True)):
-        runs = deque(_runs(base, source, name, entry, over))
-        while runs:
-            for column, logits in _step(engine, request, entry, runs):
-                scores[row, column] = score(logits)
+
+    def keep(row: int, column: int, _position: int, logits: Floats) -> None:
+        scores[row, column] = score(logits[-1])
+
+    for row, (name, entry) in enumerate(zip(names, entries, strict=True)):  # one layer's runs have one plan
+        runs = _runs(engine, request, base, source, name, entry, over)
+        list(replies(engine, (replace(run, on_logits=partial(keep, row, column)) for column, run in runs)))
     return Sweep(hook, over, layers, columns, scores, baseline, score(source.logits[-1]))
 
 
-def _runs(base: Trace, source: Trace, name: str, entry: str, over: str) -> Iterator[_Run]:
-    """Where the two runs agree already, a patch changes nothing and needs no run."""
-    differs = base[name] != source[name]
-    differs = differs.swapaxes(0, 1) if is_grid(name) else differs
+def _runs(
+    engine: Engine, request: Request, base: Trace, source: Trace, name: str, entry: str, over: str
+) -> Iterator[tuple[int, Request]]:
+    """One layer's columns and their requests. Where the traces agree, a patch changes nothing and needs no run."""
+    differs = by_token(name, base[name]) != by_token(name, source[name])
     differs = differs.reshape(len(differs), differs.shape[1], -1).any(2)  # [positions, heads or width]
-    resumed = copy_from(base)
+    resumed = fitted(engine, request, entry, copy_from(base))
+    request = replace(request, start_at=entry, logits_from=len(request.prompt) - 1)
     for column in np.flatnonzero(differs.any(int(over == "positions"))).tolist():
         if over == "positions":
             first, patch = column, copy_from(source, positions=column)
         else:
             first, patch = int(differs[:, column].argmax()), copy_from(source, heads=column)
-        yield _Run(column, first, {entry: combine(resumed, patch)} if name == entry else {entry: resumed, name: patch})
-
-
-def _step(engine: Engine, request: Request, entry: str, runs: deque[_Run]) -> list[tuple[int, Floats]]:
-    """Take as many runs as fit in one step, and give each one's column and last logits."""
-    ids, edits = request.prompt, engine.editor.edits((), runs[0].patches, entry)
-    plan = engine.editor.prepare(edits, frozenset(runs[0].patches) - {entry})
-    segments: list[Segment] = []
-    columns: list[int] = []
-    with borrowed(engine) as (pool, tables):
-        while runs and len(segments) < _RUNS and sum(len(segment.ids) for segment in segments) < engine.backend.chunk:
-            tables.append(table := PageTable(whole=True))
-            start = pool.open(table, ids[: runs[0].first], len(ids))  # less than asked for only means more to compute
-            if start is None:
-                break
-            run = runs.popleft()
-            patches = {name: fitted(engine, request, name, patch) for name, patch in run.patches.items()}
-            segments.append(table.segment(ids[start:], start, 1, patches))
-            columns.append(run.column)
-        if not segments:
-            raise cache_is_full()
-        outputs = engine.backend.step(plan, segments)
-        return [(column, output.logits[0].copy()) for column, output in zip(columns, outputs, strict=True)]
+        patch = combine(copy_from(base), patch) if name == entry else patch
+        patches = {entry: resumed} | {name: fitted(engine, request, name, patch)}
+        yield column, replace(request, patches=patches, patches_from=first)

@@ -1,18 +1,23 @@
-"""The record of one run. It is plain data: it outlives its model, and can be saved."""
+"""`Trace`: the activations and logits of one run. It is plain data: it outlives its model, and can be saved."""
 
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from html import escape
 
 from nextoken.arrays import Floats
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Reply
-from nextoken.engine.builder import whole_number
+from nextoken.engine.checks import whole_number
 from nextoken.errors import OptionError
+from nextoken.probes import notebook
 from nextoken.probes.prediction import Decision, Prediction
 from nextoken.sampling import Sampling
+from nextoken.system.memory import show
 from nextoken.text import Tokenizer
+
+_SHOWN_TOKENS = 2000  # in a notebook
 
 
 class UnknownName(OptionError, KeyError):
@@ -72,11 +77,11 @@ class Trace(Mapping[str, Floats]):
     def require(self, checkpoint: Checkpoint) -> None:
         """Refuse a model that this cannot be a trace of. Its name is no test, since a folder can move."""
         texts = map(checkpoint.tokenizer.token_text, self.ids)
-        stream = (value for name, value in self.taps.items() if ".hook_resid_" in name)
+        named = checkpoint.plan.named
         if (
             self.identity not in (None, checkpoint.network_identity)
             or self.logits.shape[1] != checkpoint.architecture.vocabulary
-            or any(value.shape[1] != checkpoint.architecture.width for value in stream)
+            or any(name in named and value.shape[1:] != named[name].shape for name, value in self.taps.items())
             or list(texts) != self.tokens
         ):
             raise self.mismatch(checkpoint)
@@ -107,9 +112,26 @@ class Trace(Mapping[str, Floats]):
         return f"<Trace of {self.model}: {len(self.ids)} tokens, {len(self)} values{left_out}>"
 
     def _repr_html_(self) -> str:
-        from nextoken.probes.notebook import trace_html
-
-        return trace_html(self)
+        decisions = {decision.position: decision for decision in self.decisions}
+        tokens = []
+        for position in range(len(self.ids))[-_SHOWN_TOKENS:]:
+            title, shade = f"position {position}, id {self.ids[position]}", 0.0
+            if decision := decisions.get(position):
+                title += f", by the {decision.by}, rank {decision.rank}, probability {decision.prob:.3f}"
+                shade = (0.2 + 0.8 * decision.prob) * (1 if decision.by == "model" else -1)
+            tokens.append(notebook.token(self.tokens[position], shade, title))
+        summary = f"{len(self)} values, {show(self.nbytes)}"
+        summary += f"; {len(self.left_out)} left out" * bool(self.left_out)
+        summary += f"; patched: {', '.join(self.patched)}" * bool(self.patched)
+        shapes = notebook.table(
+            "", ["name", "shape"], ([escape(name), list(value.shape)] for name, value in self.items())
+        )
+        return (
+            f"<div><b>Trace of {escape(self.model)}</b> ({escape(self.precision)}, {len(self.ids)} tokens)"
+            f"<p>{'… ' * (len(self.ids) > _SHOWN_TOKENS)}{' '.join(tokens)}</p>"
+            + "<p>Blue: the model decided. Orange: the penalty or the draw. Darker is likelier.</p>" * bool(decisions)
+            + f"<details><summary>{escape(summary)}</summary>{shapes}</details></div>"
+        )
 
 
 def load_trace(path: str | os.PathLike[str]) -> Trace:

@@ -1,4 +1,4 @@
-"""A trace's fields as a safetensors file. docs/trace-format.md is the specification."""
+"""A trace's fields as a safetensors file. docs/reference/trace-format.md is the specification."""
 
 import json
 import math
@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 
 from nextoken.engine import Reply
 from nextoken.errors import NextokenError
-from nextoken.graph.patches import is_grid
 from nextoken.probes.prediction import Decision
+from nextoken.probes.trace_names import is_grid
 from nextoken.sampling import Sampling
 from nextoken.system.atomic import replacing
 

@@ -7,6 +7,7 @@ from numbers import Integral
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.errors import CapacityError, OptionError
+from nextoken.graph.ops import Op
 from nextoken.probes.recording import Recording
 from nextoken.probes.trace import Trace
 from nextoken.system import memory
@@ -37,7 +38,7 @@ def take_trace(
         return 4 * (positions - start) * prod(editor.row_shape(name, positions))
 
     if taps is None:
-        names = _fitting({name: size(name) for name in editor.hooks}, limit - logit_bytes)
+        names = _fitting({op: size(name) for name, op in editor.hooks.items()}, limit - logit_bytes)
     else:
         names = editor.match(taps if isinstance(taps, Iterable) and not isinstance(taps, str) else [taps])
     _require(sum(map(size, names)), logit_bytes, limit)
@@ -70,18 +71,18 @@ def position_in(name: str, position: int, count: int) -> int:
     return int(position) % count
 
 
-def _fitting(sizes: Mapping[str, int], room: int) -> tuple[str, ...]:
+def _fitting(sizes: Mapping[Op, int], room: int) -> tuple[str, ...]:
     """A kind of value is kept for every layer or for none: the most used kinds first, and then the smallest."""
-    kinds: dict[str, list[str]] = {}
-    for name in sizes:
-        kinds.setdefault(name.split(".", 2)[2] if name.startswith("blocks.") else name, []).append(name)
-    totals = {kind: sum(sizes[name] for name in names) for kind, names in kinds.items()}
-    kept: set[str] = set()
+    kinds: dict[str, list[Op]] = {}
+    for op in sizes:
+        kinds.setdefault(op.name.removeprefix(f"blocks.{op.block}."), []).append(op)
+    totals = {kind: sum(sizes[op] for op in alike) for kind, alike in kinds.items()}
+    kept: set[Op] = set()
     for kind in sorted(kinds, key=lambda kind: ((*_FIRST, kind).index(kind), totals[kind])):
         if totals[kind] <= room:
             room -= totals[kind]
             kept.update(kinds[kind])
-    return tuple(name for name in sizes if name in kept)
+    return tuple(op.name for op in sizes if op in kept)
 
 
 def _require(value_bytes: int, logit_bytes: int, limit: int) -> None:

@@ -13,7 +13,7 @@ from nextoken.system.locks import fork_safe_lock
 
 KEPT_BYTES = 512 << 20  # of unpacked weights, so that asking again is quick
 _lock = fork_safe_lock()
-_LETTERS = {"q": "Q", "k": "K", "v": "V", "o": "O", "up": "in", "down": "out", "gate": "gate"}
+_LETTERS = {"query": "Q", "key": "K", "value": "V", "output": "O", "up": "in", "down": "out", "gate": "gate"}
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class _View:
 
 
 class WeightView(Mapping[str, Floats]):
-    """At a lossy precision the values are the rounded ones."""
+    """At a lossy precision the values are the quantized ones."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's own would compare arrays
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self._backend, self._views = backend, dict(_views(checkpoint))
+        self._backend, self._plan, self._views = backend, checkpoint.plan, dict(_views(checkpoint))
         self._kept: OrderedDict[tuple[str, int, int | None], Floats] = OrderedDict()
 
     def __getitem__(self, name: str) -> Floats:
@@ -57,6 +57,15 @@ class WeightView(Mapping[str, Floats]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} read-only weights: {', '.join(list(self)[:6])}, …>"
+
+    @property
+    def head(self) -> ops.Linear:
+        assert self._plan.head, "the model has no head"
+        return self._plan.head
+
+    def head_row(self, token: int) -> Floats:
+        """The token's unembedding vector."""
+        return self.row(self.head.weight, token)
 
     def row(self, name: str, index: int) -> Floats:
         """One row of a weight, by the plan's name."""
@@ -102,18 +111,18 @@ def _views_of(op: ops.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]
             yield f"{place}.w", _View(op.gain, plan.weights[op.gain], offset=op.offset)
             if op.bias:
                 yield f"{place}.b", _View(op.bias, plan.weights[op.bias])
-        case ops.Linear(name="unembed.out"):
+        case ops.Linear(role="head"):
             yield "W_U", _View(op.weight, plan.weights[op.weight], (1, 0))
-        case ops.Linear():
-            place, _, part = op.weight.rpartition(".")
-            if place.endswith((".attn", ".mlp")) and part in _LETTERS:
+        case ops.Linear(role=str(role)):
+            place = op.weight.rpartition(".")[0]
+            if place in (f"blocks.{op.block}.attn", f"blocks.{op.block}.mlp"):  # the modules that TransformerLens has
                 inputs = plan.named[op.inputs[0]].shape
                 shape = (*op.shape, *inputs)
                 # [heads, head width, width] → [heads, width, head width]; else the outputs go last
                 axes = (0, 2, 1) if (len(op.shape), len(inputs)) == (2, 1) else _outputs_last(len(op.shape), len(shape))
-                yield f"{place}.W_{_LETTERS[part]}", _View(op.weight, shape, axes)
+                yield f"{place}.W_{_LETTERS[role]}", _View(op.weight, shape, axes)
                 if op.bias:
-                    yield f"{place}.b_{_LETTERS[part]}", _View(op.bias, op.shape)
+                    yield f"{place}.b_{_LETTERS[role]}", _View(op.bias, op.shape)
 
 
 def _outputs_last(outputs: int, axes: int) -> tuple[int, ...]:

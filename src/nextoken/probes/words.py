@@ -1,8 +1,8 @@
-"""Words as users name them: by text or by id."""
+"""From a word that a user names, by text or by id, to its tokens."""
 
 from dataclasses import dataclass
 
-from nextoken.engine.builder import token_ids
+from nextoken.engine.checks import token_ids
 from nextoken.errors import PromptError
 from nextoken.text import Tokenizer
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from nextoken.arrays import Floats
 from nextoken.cli.rendering.terminal import bar, quoted, show, table, write
-from nextoken.graph.patches import is_grid
 from nextoken.model import Model
 from nextoken.probes import Trace
-from nextoken.probes.lens import TAPS
+from nextoken.probes.lens import TAPS, late_patches
 from nextoken.probes.prediction import Prediction
+from nextoken.probes.trace_names import is_grid
 
 POSITIONS = 8  # the most that are shown, at the end of the prompt
 _WHOLE = 16  # a row this wide is printed whole; of a wider one, the first `_FIRST` numbers
@@ -107,14 +107,14 @@ def _blocks(model: Model, run: Trace) -> None:
     heading("Each block, at the last position")
     write("The lengths of what it adds and of the stream after it; the token that its heads attend to most, the\n")
     write("first aside; and what the model would predict if it stopped there.\n\n")
-    readable = all(name in run for name in model.engine.editor.match(TAPS)) and "ln_final" not in " ".join(run.patched)
+    readable = all(name in run for name in model.engine.editor.match(TAPS)) and not late_patches(model.engine, run)
     lens = model.lens(run, run.prompt_tokens - 1) if readable else None
     rows = table("block", "attention", "feed-forward", "stream", "looks at", "lens", left=("looks at", "lens"))
     for layer in layers:
         names = (f"blocks.{layer}.hook_{kind}" for kind in ("attn_out", "mlp_out", "resid_post"))
         lengths = (f"{np.linalg.norm(_last(run, name)):.2f}" if name in run else "" for name in names)
-        guesses = (f"{quoted(guess.text)} {guess.prob:.2f}" for guess in (lens.top(layer + 1, 1) if lens else ()))
-        rows.add_row(str(layer), *lengths, _looks_at(run, f"blocks.{layer}.attn.hook_pattern"), *guesses)
+        top = (f"{quoted(best.text)} {best.prob:.2f}" for best in (lens.top(layer + 1, 1) if lens else ()))
+        rows.add_row(str(layer), *lengths, _looks_at(run, f"blocks.{layer}.attn.hook_pattern"), *top)
     show(rows)
 
 
@@ -142,7 +142,7 @@ def _head(model: Model, run: Trace, step: Prediction) -> None:
     shown = _shown(step)
     width = max(len(quoted(model.tokenizer.token_text(token))) for token in shown)
     for token in shown:
-        row = model.weights.row("embed" if shape.tied else "unembed", token)
+        row = model.weights.head_row(token)
         label = quoted(model.tokenizer.token_text(token))
         write(f"  {label:<{width}} {_numbers(row)}  -> {step.logits[token]:8.4f}\n")
 
