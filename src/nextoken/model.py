@@ -67,9 +67,6 @@ def load(
         check_template(chat_template)
 
     checkpoint = open_checkpoint(source, context)
-    own = checkpoint.architecture.context
-    if context and context > own:
-        raise OptionError(f"context is {context}, but this model's own is {own}; it can only be lowered.", "context")
     context = context or checkpoint.architecture.context
     tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
     runner = open_backend(

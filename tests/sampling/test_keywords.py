@@ -16,7 +16,7 @@ from nextoken.engine.builder import RequestMaker
 from nextoken.engine.keywords import ChatKeywords
 from nextoken.explorer.questions import Choosing
 from nextoken.sampling.settings import NUMBERS, OPTIONS, SamplingKeywords
-from nextoken.server.fields import Fields
+from nextoken.server.dialects.openai_fields import Fields
 
 SCRIPT = """\
 import nextoken
@@ -43,8 +43,11 @@ model.compare("a", {"top_q": 1})  # wrong
 
 def test_mypy_refuses_each_wrong_option_and_no_right_one(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    root = Path(__file__).parents[2]  # for the project's settings, and the cache that its own check has filled
-    run = subprocess.run([sys.executable, "-m", "mypy", "src", script], cwd=root, capture_output=True, text=True)
+    # Following every import would take a minute, so mypy reads only the files that the signatures are in.
+    names = "__init__.py", "model.py", "engine/keywords.py", "sampling/settings.py"
+    files = [Path(nextoken.__file__).parent / name for name in names]
+    command = [sys.executable, "-m", "mypy", "--follow-imports=skip", "--no-site-packages", script, *files]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     refused = set(map(int, re.findall(r"script\.py:(\d+): error", run.stdout)))
     assert refused == {at for at, line in enumerate(SCRIPT.splitlines(), 1) if line.endswith("# wrong")}, run.stdout
 
