@@ -43,6 +43,8 @@ class Preparers:
         context.run(abandoned.set, left)
         try:
             dialect, made = await run(self._by_size[bisect_left(LANE_BYTES, len(body))], unless_constrained)
-            return dialect, made or await run(self._grammars, context.run, complete, dialect)
+            if made is None:
+                made = await run(self._grammars, lambda: context.run(complete, dialect))
+            return dialect, made
         finally:
             left.set()
