@@ -118,7 +118,6 @@ class Quantized:
 
 
 Layout = Dense | Quantized
-Quantised, Bytes = Quantized, Int8Activations
 
 
 def layout_of(form: Format) -> Layout:

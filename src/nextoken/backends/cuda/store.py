@@ -28,12 +28,6 @@ class Stored:
         return self.matrix.scales is not None
 
     @property
-    def balance(self):
-        return self.channel_scales
-
-    quantised = quantized
-
-    @property
     def size(self) -> int:
         return sum(part.nbytes for part in self.matrix if isinstance(part, torch.Tensor))
 

@@ -21,7 +21,7 @@ class CpuKernels(Kernels):
         """By the kernel that quantizes activations."""
         form = Int8Activations(ROTATION, 0, rotated=True)
         out = np.empty((len(rows), len(multipliers) // ROTATION, form.group_bytes), np.uint8)
-        run_once(matmul.quantise(form, False), self.isa, *rows.shape, out, rows, multipliers)
+        run_once(matmul.quantize(form, False), self.isa, *rows.shape, out, rows, multipliers)
         return (out[..., :ROTATION] ^ 128).reshape(rows.shape), out[..., ROTATION : ROTATION + 4].view(np.float32)
 
     def quantize_strip(

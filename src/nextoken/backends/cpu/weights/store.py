@@ -35,10 +35,6 @@ class Matrix:
     channel_scales: Floats  # empty unless the form is rotated. Matrices that read the same value have equal ones.
 
     @property
-    def balance(self):
-        return self.channel_scales
-
-    @property
     def address(self) -> int:
         return self.panels.ctypes.data
 
