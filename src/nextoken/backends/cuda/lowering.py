@@ -94,9 +94,8 @@ class Lowering:
             if isinstance(source, ops.Linear | ops.Rotate):
                 self._compute(source, None, pages)
             else:
-                self._rowwise(
-                    rowwise.rope_and_write, source, self._value(source.name), None, None, pages, PAIRS=0, HEAD=0
-                )
+                rows = self._value(source.name)
+                self._rowwise(rowwise.rope_and_write, source, rows, None, None, pages, PAIRS=0, HEAD=0)
         return pages
 
     def _compute(self, op: ops.Op, out: Buffer | None, pages: Pages | None) -> None:
@@ -111,9 +110,8 @@ class Lowering:
                 self._norm(op, out)
             case ops.Rotate():
                 arguments = self._value(op.inputs[0]), self._cache.angles[op.rotary], out, pages
-                self._rowwise(
-                    rowwise.rope_and_write, op, *arguments, PAIRS=len(op.rotary.frequencies), HEAD=op.shape[-1]
-                )
+                pairs = len(op.rotary.frequencies)
+                self._rowwise(rowwise.rope_and_write, op, *arguments, PAIRS=pairs, HEAD=op.shape[-1])
             case ops.Attend():
                 self._attend(op, out)
             case ops.Add() | ops.Multiply() | ops.Mask() | ops.Scale() | ops.Activate() | ops.Pick():

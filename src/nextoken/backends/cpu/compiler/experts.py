@@ -39,9 +39,7 @@ class ExpertLowering:
         matrices = [self._builder.store.matrices[name] for name in op.weights]
         first, (chosen, outputs), count = matrices[0], op.shape, len(matrices)
         if any(matrix.form != first.form for matrix in matrices):
-            raise CheckpointError(
-                f"{op.weights[0]} and the other experts of its layer differ in type; save them all in one."
-            )
+            raise CheckpointError(f"{op.weights[0]} and its layer's other experts differ in type; save all in one.")
         stride = (matrices[-1].address - first.address) // max(count - 1, 1)
         assert all(matrix.address == first.address + index * stride for index, matrix in enumerate(matrices))
 
@@ -57,22 +55,15 @@ class ExpertLowering:
 
         lists, out = self._grouped(op.inputs[1], count, chosen), self._builder.result(op)
         kernel = experts.expert_matmul(first.form, first.width, outputs, count, chosen, runs == 1)
-        places = (
-            Use(out, "whole"),
-            Use(x, "whole"),
-            self._builder.workspace,
-            Use(lists, "pointer"),
-            first.address,
-            stride,
-        )
-        self._schedule.alone(Call(kernel, experts.tiles(outputs, chosen), places, out), out.domain, EVERY_ROW)
+        buffers = Use(out, "whole"), Use(x, "whole"), self._builder.workspace, Use(lists, "pointer")
+        call = Call(kernel, experts.tiles(outputs, chosen), (*buffers, first.address, stride), out)
+        self._schedule.alone(call, out.domain, EVERY_ROW)
 
     def _grouped(self, name: str, count: int, chosen: int) -> Buffer:
         if name not in self._lists:
             choices = self._builder.buffers[name]
             lists = self._lists[name] = Buffer(choices.domain, experts.ExpertLists.token_bytes(count, chosen))
-            call = Call(
-                experts.group_by_expert(count, chosen), 1, (Use(lists, "pointer"), Use(choices, "whole")), lists
-            )
+            arguments = Use(lists, "pointer"), Use(choices, "whole")
+            call = Call(experts.group_by_expert(count, chosen), 1, arguments, lists)
             self._schedule.alone(call, lists.domain, EVERY_ROW)
         return self._lists[name]
