@@ -157,6 +157,3 @@ def quantize(tile: Tile, form: Int8Activations, ragged: bool) -> None:
             target.at(form.group + 4).store(
                 sum * -form.zero if form.zero else (0 - sum).to("sitofp", F32) * scale.lane()
             )
-
-
-quantise = quantize
