@@ -26,7 +26,7 @@ def chain(before, token):
 
 
 def next_token(digest, token):
-    """Mostly a cycle, which the n-gram drafter can predict, and now and then a token that depends on all that came before."""
+    """Mostly a cycle, which n-grams predict, and now and then a token that depends on all that came before."""
     return digest // 8 % 7 if digest % 5 == 0 else (token + 1) % 7
 
 
