@@ -24,10 +24,10 @@ class Stage:
         for op in reversed(self.ops):
             if op.name in needed:
                 needed.update(op.inputs)
-        nodes = [op for op in self.ops if op.name in needed]
+        members = [op for op in self.ops if op.name in needed]
         if entry := self.entry:
-            nodes.insert(0, ops.Given(entry.name, (), entry.shape, entry.name, "add"))
-        return Plan(tuple(nodes), whole.weights, tuple(taps))
+            members.insert(0, ops.Given(entry.name, (), entry.shape, entry.name, "add"))
+        return Plan(tuple(members), whole.weights, tuple(taps))
 
 
 def stages(plan: Plan) -> Iterator[Stage]:
@@ -35,9 +35,9 @@ def stages(plan: Plan) -> Iterator[Stage]:
     last_read = {name: index for index, op in enumerate(plan.ops) for name in op.inputs}
     start = reach = 0
     for index, op in enumerate(plan.ops):
-        nodes = plan.ops[start : index + 1]
-        summed = isinstance(op, ops.Add) and reach <= index and any(isinstance(each, ops.Linear) for each in nodes)
+        members = plan.ops[start : index + 1]
+        summed = isinstance(op, ops.Add) and reach <= index and any(isinstance(each, ops.Linear) for each in members)
         if summed or op is plan.ops[-1]:
-            yield Stage(plan.ops[start - 1] if start else None, nodes)
+            yield Stage(plan.ops[start - 1] if start else None, members)
             start = index + 1
         reach = max(reach, last_read.get(op.name, 0))

@@ -24,7 +24,7 @@ from nextoken.backends.cpu.kernels.vector import (
     select,
 )
 
-_ROW_BYTES, _BLOCK_BYTES = 4 * BLOCK, 4 * BLOCK * BLOCK  # bytes
+_ROW_BYTES, _BLOCK_BYTES = 4 * BLOCK, 4 * BLOCK * BLOCK
 _PARTS = range(BLOCK // LANES)  # the vectors of a row
 
 
