@@ -6,10 +6,9 @@ from threading import Barrier
 from time import perf_counter
 
 from nextoken.arrays import Array
-from nextoken.backends.cpu.compiler.table import run_once
 from nextoken.backends.cpu.kernels import roofline as kernels
 from nextoken.backends.cpu.kernels.isa import choose
-from nextoken.backends.cpu.kernels.jit import Kernel
+from nextoken.backends.cpu.kernels.jit import Kernel, run_once
 from nextoken.backends.cpu.kernels.vector import LANES
 from nextoken.backends.cpu.runtime.thread_pool import default_threads
 from nextoken.system import memory

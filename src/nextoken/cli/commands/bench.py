@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from nextoken.cli.options import Json, ModelOptions
+from nextoken.cli.options.flags import Json
+from nextoken.cli.options.model import ModelOptions
 from nextoken.cli.rendering.terminal import bar, harmless, print_json, show, table, write
 from nextoken.speed import Rate, measure_speed
 from nextoken.system import memory
