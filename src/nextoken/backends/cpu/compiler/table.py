@@ -8,7 +8,7 @@ import numpy as np
 from nextoken.backends.cpu.compiler.jobs import Domain, Fixed, Job, Use
 from nextoken.backends.cpu.kernels.dispatch import CALL_HEADER, JOB_FIELDS
 from nextoken.backends.cpu.kernels.isa import Isa
-from nextoken.backends.cpu.kernels.jit import address, run_once  # noqa: F401
+from nextoken.backends.cpu.kernels.jit import address
 
 
 class Table:
