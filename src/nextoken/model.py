@@ -12,7 +12,7 @@ import numpy as np
 
 from nextoken import probes
 from nextoken.arrays import Floats
-from nextoken.backends import open_backend, quantized_copy
+from nextoken.backends import open_backend, open_draft, quantized_copy
 from nextoken.backends.base import Backend, Progress
 from nextoken.backends.cache import PAGE, Kind
 from nextoken.checkpoint import Checkpoint, open_checkpoint
@@ -20,6 +20,7 @@ from nextoken.engine import Engine, Reply, Request
 from nextoken.engine.builder import Prompt, RequestMaker
 from nextoken.engine.checks import switch, token_ids, whole_number
 from nextoken.engine.keywords import ChatKeywords, GenerateKeywords, PredictKeywords, TraceKeywords
+from nextoken.engine.speculative import DraftModel
 from nextoken.engine.stream import Stream, replies
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.graph.patches import Patches
@@ -44,6 +45,8 @@ def load(
     chat_template: str | None = None,
     cache_bytes: int | str | None = None,
     progress: Progress | None = None,
+    *,
+    draft: str | os.PathLike[str] | None = None,
     **unknown: Never,
 ) -> Model:
     """Load a hub id, a folder, a .gguf file, or "toy".
@@ -51,6 +54,7 @@ def load(
     `precision` is "exact", "bf16", or quantization to "q8" or "q4". `context` lowers the model's own. `speculate` is
     speculative decoding, which changes no reply. `chat_template` is a template's text. `cache_bytes` caps the KV and
     prefix cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are prepared.
+    `draft` names a smaller model with the same vocabulary, to draft for this one.
     """
     # Whatever can be refused without the model is refused before it is downloaded.
     for name in unknown:
@@ -59,6 +63,8 @@ def load(
     context = None if context is None else whole_number("context", context, 1)
     cache_bytes = None if cache_bytes is None else memory.byte_count("cache_bytes", cache_bytes)
     speculate = switch("speculate", speculate, True)
+    if draft is not None and not speculate:
+        raise OptionError("draft is for speculative decoding, which speculate turns off. Leave one out.", "draft")
     if progress is not None and not callable(progress):
         raise OptionError(f"progress must be a function of (label, done, total), not {progress!r:.60}.", "progress")
     if chat_template is not None:
@@ -69,6 +75,7 @@ def load(
     checkpoint = open_checkpoint(source, context)
     context = context or checkpoint.architecture.context
     tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
+    smaller = None if draft is None else _draft_checkpoint(draft, checkpoint)
     runner = open_backend(
         checkpoint.plan,
         checkpoint.weights,
@@ -81,9 +88,32 @@ def load(
     )
     _require_one_page(runner)
     identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
-    copy, idle_bytes = quantized_copy(runner, checkpoint.plan, checkpoint.weights), cache_bytes or IDLE_BYTES
-    engine = Engine(runner, checkpoint.plan, tokenizer, context, speculate, idle_bytes, identity, copy)
+    drafting, idle_bytes = _draft_model(runner, checkpoint, smaller, context, progress), cache_bytes or IDLE_BYTES
+    engine = Engine(runner, checkpoint.plan, tokenizer, context, speculate, idle_bytes, identity, drafting)
     return Model(checkpoint, engine)
+
+
+def _draft_checkpoint(source: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
+    draft = open_checkpoint(source)
+    ours, theirs = (checkpoint.tokenizer.inner.get_vocab() for checkpoint in (target, draft))
+    if differing := ours.items() ^ theirs.items():
+        raise OptionError(
+            f"draft needs the vocabulary of {target.name}, with its {len(ours):,} tokens. {draft.name} has "
+            f"{len(theirs):,}, and they first differ at id {min(id for _, id in differing):,}. "
+            "Choose a smaller model of the same series.",
+            "draft",
+        )
+    return draft
+
+
+def _draft_model(
+    runner: Backend, checkpoint: Checkpoint, smaller: Checkpoint | None, context: int, progress: Progress | None
+) -> DraftModel | None:
+    if smaller:
+        context = min(context, smaller.architecture.context)
+        return DraftModel(smaller.plan, open_draft(runner, smaller.plan, smaller.weights, context, progress))
+    copy = quantized_copy(runner, checkpoint.plan, checkpoint.weights)
+    return copy and DraftModel(checkpoint.plan, copy)
 
 
 def _require_one_page(backend: Backend) -> None:

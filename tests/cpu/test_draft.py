@@ -5,7 +5,7 @@ import threading
 import pytest
 from support.synthetic import ids, load
 
-from nextoken.engine.speculative import quantized
+from nextoken.engine.speculative import models
 from nextoken.system import memory
 
 
@@ -22,7 +22,7 @@ def decode(model, tokens):
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(quantized, "SMALLEST", 0)
+    monkeypatch.setattr(models, "SMALLEST", 0)
 
 
 def test_it_is_made_after_some_use_and_then_fetched_at_once(tmp_path):

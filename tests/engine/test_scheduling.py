@@ -92,7 +92,8 @@ def test_random_traffic(kind):
     for seed in range(100):
         rng = random.Random(seed)
         backend = FakeBackend(**KINDS[kind](rng), chunk=rng.choice([7, 64, 100, 256]), drafts=rng.random() < 0.3)
-        engine = engine_on(backend, idle=rng.choice([0, 6, 10**6]), speculate=rng.random() < 0.7)
+        draft = FakeBackend(**KINDS[rng.choice(list(KINDS))](rng)) if seed % 4 == 0 else None
+        engine = engine_on(backend, idle=rng.choice([0, 6, 10**6]), speculate=rng.random() < 0.7, draft=draft)
         clients, texts, arrivals, rate = [], [[]], 14, rng.choice([0.02, 0.2, 0.9])
         callers = rng.choices([None, Caller(), Caller()], k=4)
         for _ in range(20_000):

@@ -4,7 +4,7 @@ import pytest
 from support.fake_backend import FakeBackend, engine_on, reply_to, run
 
 from nextoken.engine.speculative import Drafter
-from nextoken.engine.speculative.estimates import Draft
+from nextoken.engine.speculative.estimates import Draft, DraftToken
 
 PROMPT = [1, 2, 3]
 
@@ -15,9 +15,9 @@ class Oracle(Drafter):
     def __init__(self, estimates):
         self._estimates, self.wrong = estimates, False
 
-    def propose(self, sequence, limit, batch_size, rival):
-        tokens = [(token + self.wrong) % 7 for token in reply_to(sequence.tokens, limit)]
-        return Draft([self._estimates.rated(token, "oracle", 0.8) for token in tokens])
+    def propose(self, sequence, room, rival):
+        rate, reply = self._estimates.acceptance("oracle", 0.8), enumerate(reply_to(sequence.tokens, room.tokens))
+        return Draft([DraftToken(rate ** (at + 1), (token + self.wrong) % 7, at - 1, "oracle") for at, token in reply])
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def clocked(monkeypatch):
             return sum(1 + slope * (stop - start - 1) for step in backend.steps for start, stop in step)
 
         monkeypatch.setattr("nextoken.engine.engine.perf_counter", clock)
-        monkeypatch.setattr("nextoken.engine.speculative.quantized.perf_counter", clock)
+        monkeypatch.setattr("nextoken.engine.speculative.models.perf_counter", clock)
         return engine_on(backend), clock
 
     return make

@@ -6,6 +6,7 @@ from support.tiny import assert_close, random_ids
 
 import nextoken
 from nextoken.backends.cpu.kernels import isa
+from nextoken.engine.speculative.estimates import DraftToken
 
 KINDS = ["delta and experts", "convolutions", "some windows"]
 PROMPT, NEW = random_ids(210), 40
@@ -29,18 +30,23 @@ def run(model, **options):
 
 
 class NoisyOracle:
-    """Stands in for the drafters: it knows the reply, and corrupts each draft from a different place."""
+    """Stands in for the drafters: it knows the reply, and hides some of it in a random tree, or a chain."""
 
-    def __init__(self, tokens):
-        self._tokens, self._random = tokens, np.random.default_rng(0)
+    def __init__(self, tokens, backend):
+        self._tokens, self._backend, self._random = tokens, backend, np.random.default_rng(0)
 
     def propose(self, batch, pool):
-        (sequence, count), length = batch[0], len(batch[0][0].tokens)
-        draft = self._tokens[length : min(length + self._random.integers(12), sequence.limit - 1)]
-        if sequence.computed + count < length or not pool.grow(sequence.table, length + len(draft)):
+        (sequence, count), length, draw = batch[0], len(batch[0][0].tokens), self._random.integers
+        room = self._backend.tree_room(length - 1)
+        size = min(draw(room or 12), sequence.limit - 1 - length)
+        if sequence.computed + count < length or not pool.grow(sequence.table, length + size):
             return {}
-        right = self._random.integers(8)
-        return {sequence: draft[:right] + [token ^ 1 for token in draft[right:]]}
+        draft, depths = [], {-1: 0}
+        for index in range(size):
+            parent = int(draw(max(index - 3, -1), index)) if room else index - 1
+            depths[index] = depths[parent] + 1
+            draft.append(DraftToken(1.0, self._tokens[length + depths[parent]] ^ int(draw(4) == 0), parent, None))
+        return {sequence: draft}
 
     def learn(self, batch_size, tokens, seconds):
         pass
@@ -73,7 +79,7 @@ def test_every_way_of_running_gives_the_same_bits(tiny, kind, precision):
     assert all(rows for _, rows in mates)
 
     model = load()
-    model.engine.speculation = NoisyOracle(alone.tokens)
+    model.engine.speculation = NoisyOracle(alone.tokens, model.engine.backend)
     drafted, rows = start(model)
     check(finish(model, drafted, rows))
     assert drafted.reply.drafted_tokens > NEW // 3
@@ -96,7 +102,7 @@ def test_draft_tokens_are_rolled_back_on_the_reference_too(tiny, kind):
     model = nextoken.load(tiny(kind), backend="reference", speculate=False)
     alone, rows = start(model)
     expected = finish(model, alone, rows)
-    model.engine.speculation = NoisyOracle(alone.tokens)
+    model.engine.speculation = NoisyOracle(alone.tokens, model.engine.backend)
     assert_close(run(model), expected)
 
 

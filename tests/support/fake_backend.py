@@ -6,9 +6,10 @@ A wrong, stale or overwritten page or state fails an assertion at once, or else 
 import numpy as np
 
 from nextoken.architecture import Architecture, Attention, Block, FeedForward, Norm
-from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, Output
+from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, Output, QuantizedCopy
 from nextoken.backends.cache import GONE, PAGE, UNLIMITED, Blocks, CacheLayout, Kind
 from nextoken.engine import Engine, Request
+from nextoken.engine.speculative import DraftModel
 from nextoken.sampling import Sampling
 from nextoken.text import Tokenizer
 from nextoken.transformer import forward
@@ -80,13 +81,15 @@ class FakeBackend(Backend):
         history = {at: kept for at, kept in history.items() if at < segment.start} | {segment.start: digest}
 
         logits = np.zeros((len(segment.ids), len(WORDS)), np.float32)
-        for position, token in enumerate(segment.ids, segment.start):
-            entry = digest, chain(digest, token) + self._salt
-            digest = history[position + 1] = entry[1]
-            logits[position - segment.start, next_token(digest, token)] = 9
+        assert not segment.parents or len(segment.ids) <= self.tree_room(segment.start)
+        parents, after = (-1, *(segment.parents or range(len(segment.ids) - 1))), {-1: digest}
+        for row, (token, parent) in enumerate(zip(segment.ids, parents, strict=True)):
+            slot, entry = segment.start + row, (after[parent], chain(after[parent], token) + self._salt)
+            after[row] = history[slot + 1] = entry[1]
+            logits[row, next_token(entry[1], token)] = 9
             for kind, (table, size, _) in tables.items():
-                assert 0 <= table[position // PAGE] < size
-                self.memory[kind].setdefault(table[position // PAGE], {})[position % PAGE] = entry
+                assert 0 <= table[slot // PAGE] < size
+                self.memory[kind].setdefault(table[slot // PAGE], {})[slot % PAGE] = entry
         kept = {at: digest for at, digest in history.items() if at >= segment.stop - segment.draft_tokens}
         self.memory[Kind.STATES][state] = kept
         for patch in segment.patches.values():
@@ -102,6 +105,14 @@ class FakeBackend(Backend):
             digest = after
         return digest
 
+    def tree_room(self, start):
+        return 0 if self.layout.blocks[Kind.STATES].size else min(100 - start % 100, MAX_DRAFT_TOKENS)
+
+    def move_kv(self, segment, source, target):
+        for kind in (kind for kind in (Kind.PAGES, Kind.WINDOW_PAGES) if self.layout.blocks[kind].size):
+            stored, replaced = (self.memory[kind][segment.blocks[kind][slot // PAGE]] for slot in (source, target))
+            replaced[target % PAGE] = stored[source % PAGE]
+
     def copy_block(self, kind, source, target):
         self.memory[kind][target] = dict(self.memory[kind].get(source, {}))
 
@@ -112,10 +123,10 @@ class FakeBackend(Backend):
         raise NotImplementedError
 
 
-class _Draft:
+class _Draft(QuantizedCopy):
     """Writes entries of its own in the same cache, as a low-bit copy of a model does."""
 
-    weight_bytes = 0
+    size = weight_bytes = 0
 
     def __init__(self, backend):
         self._backend = backend
@@ -128,10 +139,10 @@ class _Draft:
         return self._backend.step(plan, segments)
 
 
-def engine_on(backend, idle=10**6, speculate=True):
-    engine = Engine(
-        backend, PLAN, TOKENIZER, CONTEXT, speculate, idle, copy=_Draft(backend) if backend.drafts else None
-    )
+def engine_on(backend, idle=10**6, speculate=True, draft=None):
+    """`draft` is another fake back end, to stand for a smaller model."""
+    weights = draft or (backend.drafts and _Draft(backend))
+    engine = Engine(backend, PLAN, TOKENIZER, CONTEXT, speculate, idle, draft=weights and DraftModel(PLAN, weights))
     for drafter in engine.drafters:
         drafter.warm()
     return engine

@@ -59,3 +59,13 @@ def quantized_copy(backend: Backend, plan: Plan, weights: Weights) -> QuantizedC
 
     assert isinstance(backend, CpuBackend)
     return None if is_quantized(weights) else CpuCopy(backend, plan, weights)
+
+
+def open_draft(target: Backend, plan: Plan, weights: Weights, context: int, progress: Progress | None) -> Backend:
+    """A smaller model that will draft for `target`."""
+    from nextoken.backends.cpu.backend import CpuBackend
+    from nextoken.backends.cpu.draft import open_draft_model
+
+    if not isinstance(target, CpuBackend):
+        raise OptionError(f"The {target.name} back end takes no draft model; use backend='cpu'.", "draft")
+    return open_draft_model(target, plan, weights, context, progress)

@@ -32,6 +32,8 @@ class Segment:
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
     draft_tokens: int = 0  # the sequence's next segment may start up to this many positions before `stop`
     decode: bool = False  # the ids are a reply's latest token and any draft tokens; else it is a prefill
+    # In a draft tree, each id after the first follows the id with this index. Id `i` is cached in slot `start + i`.
+    parents: Sequence[int] = ()
 
     @property
     def stop(self) -> int:
@@ -39,7 +41,17 @@ class Segment:
 
     @property
     def positions(self) -> Ints:
+        if self.parents:
+            return self.start - 1 + np.array([ancestors.bit_count() for ancestors in self.ancestors])
         return np.arange(self.start, self.stop)
+
+    @property
+    def ancestors(self) -> list[int]:
+        """For each id of a draft tree, a bit for itself and for each of its ancestors."""
+        masks = [1]
+        for index, parent in enumerate(self.parents, 1):
+            masks.append(masks[parent] | 1 << index)
+        return masks
 
 
 @dataclass(slots=True)
@@ -74,6 +86,14 @@ class Backend(ABC):
 
         Pages that are GONE read as zeros.
         """
+
+    def tree_room(self, start: int) -> int:
+        """The most ids in a draft tree whose root is at position `start`. With 0, drafts are chains."""
+        return 0
+
+    def move_kv(self, segment: Segment, source: int, target: int) -> None:
+        """Copy every layer's keys and values from one slot of the segment's sequence to another."""
+        raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """Facts for `nextoken info`."""

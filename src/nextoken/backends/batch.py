@@ -1,6 +1,6 @@
 """A step's ragged batch, laid end to end. Kernels check no bounds, so every id and block is validated here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nextoken.backends.base import MAX_DRAFT_TOKENS, Segment
 from nextoken.backends.cache import CacheLayout, pages_for
@@ -8,7 +8,9 @@ from nextoken.errors import PromptError
 
 
 class Batch:
-    def __init__(self, segments: Sequence[Segment], vocabulary: int, cache: CacheLayout) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], vocabulary: int, cache: CacheLayout, tree_room: Callable[[int], int]
+    ) -> None:
         self.segments = segments
         self.picked: list[int] = []  # the rows whose logits are wanted
         self.starts: list[tuple[int, int]] = []  # each segment's first row, and its first entry in the lists of pages
@@ -22,6 +24,8 @@ class Batch:
                 raise PromptError(f"A segment needs ids in 0..{vocabulary - 1}, and no more outputs than ids.")
             if segment.start < 0 or stop > cache.context:
                 raise PromptError(f"Positions {segment.start}..{stop - 1} are outside the context.")
+            if segment.parents and not _is_tree(segment, tree_room(segment.start)):
+                raise PromptError("A draft tree needs each id's parent before it, and the back end's room for it.")
             self.starts.append((self.rows, len(pages)))
             count = pages_for(stop)
             pages += _checked(own_pages[:count], count, page_pool.number, "pages")
@@ -41,3 +45,8 @@ def _checked(blocks: Sequence[int], needed: int, number: int, what: str) -> Sequ
     if len(blocks) != needed or min(blocks) < 0 or max(blocks) >= number:
         raise PromptError(f"A segment needs {needed} {what} in 0..{number - 1}.")
     return blocks
+
+
+def _is_tree(segment: Segment, room: int) -> bool:
+    ordered = all(0 <= parent <= index for index, parent in enumerate(segment.parents))
+    return ordered and len(segment.parents) + 1 == len(segment.ids) <= room

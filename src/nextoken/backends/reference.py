@@ -11,7 +11,7 @@ import numpy as np
 from nextoken.architecture import Activation, Attention, Norm
 from nextoken.arrays import Array, Floats
 from nextoken.backends import recurrent
-from nextoken.backends.base import NO_OUTPUT, Backend, Output, Segment
+from nextoken.backends.base import MAX_DRAFT_TOKENS, NO_OUTPUT, Backend, Output, Segment
 from nextoken.backends.cache import GONE, PAGE, CacheLayout, Kind, kind_of, pages_for
 from nextoken.errors import CapacityError
 from nextoken.graph import ops, rope
@@ -39,9 +39,13 @@ def centred(x: Array, norm: Norm) -> Array:
 
 
 def visible(attention: Attention, segment: Segment) -> Array:
-    """The causal mask: [tokens, positions so far]."""
-    distance = segment.positions[:, None] - np.arange(segment.stop)
-    return np.asarray((distance >= 0) & (distance < (attention.window or segment.stop)))
+    """The causal mask: [tokens, slots so far]. In a draft tree, a token sees only its own branch."""
+    positions = segment.positions
+    distance = positions[:, None] - np.concatenate([np.arange(segment.start), positions])
+    mask: Array = (distance >= 0) & (distance < (attention.window or segment.stop))
+    if segment.parents:
+        mask[:, segment.start :] &= np.array(segment.ancestors)[:, None] >> np.arange(len(positions)) & 1 == 1
+    return mask
 
 
 def scores(op: ops.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
@@ -243,6 +247,15 @@ class ReferenceBackend(Backend):
         pages = segment.blocks[kind_of(op)][: pages_for(segment.stop)]
         rows = [blank if page == GONE else self._blocks[kind_of(op), page][op.layer, part] for page in pages]
         return np.concatenate(rows)[: segment.stop]
+
+    def tree_room(self, start: int) -> int:
+        return 0 if self.layout.blocks[Kind.STATES].size else MAX_DRAFT_TOKENS
+
+    def move_kv(self, segment: Segment, source: int, target: int) -> None:
+        for kind in (kind for kind in (Kind.PAGES, Kind.WINDOW_PAGES) if self.layout.blocks[kind].size):
+            stored, replaced = (self._blocks[kind, segment.blocks[kind][slot // PAGE]] for slot in (source, target))
+            for part, rows in stored.items():
+                replaced[part][target % PAGE] = rows[source % PAGE]
 
     def copy_block(self, kind: Kind, source: int, target: int) -> None:
         self._blocks[kind, target] = deepcopy(self._blocks.get((kind, source), {}))

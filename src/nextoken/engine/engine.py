@@ -5,13 +5,12 @@ from functools import partial
 from time import perf_counter
 
 from nextoken.arrays import Floats, Ints
-from nextoken.backends.base import Backend, Output, QuantizedCopy
-from nextoken.engine.kv.pages import PagePool
-from nextoken.engine.kv.states import HybridPool
+from nextoken.backends.base import Backend, Output, Segment
+from nextoken.engine.kv.states import open_pool
 from nextoken.engine.request import Request
 from nextoken.engine.scheduler import Scheduler, cache_too_small
 from nextoken.engine.sequence import Piece, Sequence
-from nextoken.engine.speculative import Drafter, Speculation
+from nextoken.engine.speculative import Drafter, DraftModel, Speculation
 from nextoken.engine.turns import Turns
 from nextoken.graph.edits import Editor, Edits
 from nextoken.graph.patches import Patches, PatchFunction, apply_patch
@@ -31,15 +30,15 @@ class Engine:
         speculate: bool,
         idle_bytes: int,
         identity: str | None = None,
-        copy: QuantizedCopy | None = None,
+        draft: DraftModel | None = None,
     ) -> None:
-        """Prefixes that nobody is using may take `idle_bytes` before their pages are reused. `copy` may draft."""
+        """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
         self.backend, self.tokenizer, self.context = backend, tokenizer, context
         self.editor = Editor(plan, identity)
-        empty_pool = partial(_empty_pool, backend, idle_bytes)
+        empty_pool = partial(open_pool, backend, idle_bytes)
         logit_rows = max(LOGIT_BYTES // (4 * plan.vocabulary), 16)
         self.scheduler = Scheduler(empty_pool(), backend.chunk, logit_rows)
-        self.speculation = Speculation(self.editor.prepare(Edits()), copy) if speculate else None
+        self.speculation = Speculation(backend, tokenizer, draft) if speculate else None
         self._turns = Turns(self.scheduler, empty_pool)
 
     @property
@@ -100,10 +99,13 @@ class Engine:
             start, patches = sequence.computed, sequence.request.patches
             if edits.called and len(batch) > 1:
                 patches = _contained(sequence, edits.called)
-            ids = sequence.tokens[start : start + count] + drafts.get(sequence, [])
+            draft = drafts.get(sequence, ())
+            ids = sequence.tokens[start : start + count] + [each.token for each in draft]
             outputs = max(start + len(ids) - sequence.logits_from, 0)
-            segments.append(sequence.table.segment(ids, start, outputs, patches, draft_tokens=len(ids) - count))
-            segments[-1].decode = sequence.decoding
+            segments.append(segment := sequence.table.segment(ids, start, outputs, patches, len(draft)))
+            segment.decode = sequence.decoding
+            if any(each.parent != index for index, each in enumerate(draft, -1)):
+                segment.parents = [each.parent + 1 for each in draft]
             if patches:
                 patched = patched.union(patches)
         began = perf_counter()
@@ -114,11 +116,11 @@ class Engine:
                 sequence.error = error
             return
         elapsed = perf_counter() - began
-        for (sequence, count), result in zip(batch, results, strict=True):
+        for (sequence, _), segment, result in zip(batch, segments, results, strict=True):
             self._turns.updating = sequence
             try:
                 if sequence.error is None:
-                    self._take(sequence, count, drafts.get(sequence, []), result)
+                    self._take(sequence, segment, result)
             except Exception as error:
                 sequence.error = error
             self._turns.updating = None
@@ -126,12 +128,12 @@ class Engine:
         if self.speculation:
             self.speculation.learn(len(segments), sum(len(segment.ids) for segment in segments), elapsed)
 
-    def _take(self, sequence: Sequence, count: int, draft: list[int], result: Output) -> None:
+    def _take(self, sequence: Sequence, segment: Segment, result: Output) -> None:
         request, logits = sequence.request, result.logits
         if request.on_taps and sequence.computed >= sequence.taps_from:
             request.on_taps(sequence.computed, result.taps)
-        sequence.computed += count
-        known = len(logits) - len(draft)  # rows for tokens that are not draft tokens
+        sequence.computed = segment.stop - segment.draft_tokens
+        known = len(logits) - segment.draft_tokens  # rows for tokens that are not draft tokens
         if not known:
             return
         if request.on_logits and sequence.logits_from < len(request.prompt):
@@ -140,20 +142,21 @@ class Engine:
         if sequence.computed < len(sequence.tokens):
             return
         sequence.choose(logits[known - 1])
-        # A draft token is accepted only if the sampler chose it anyway, so speculative decoding never changes a reply.
-        for row, token in enumerate(draft, known):
-            if sequence.done or sequence.tokens[-1] != token:
-                break
-            sequence.computed = sequence.logits_from = sequence.computed + 1
-            sequence.drafted_tokens += 1
-            sequence.choose(logits[row])
+        if segment.draft_tokens:
+            self._verify(sequence, segment, logits)
         if not request.cache:
             sequence.computed = 0
 
-
-def _empty_pool(backend: Backend, idle_bytes: int) -> PagePool:
-    _, *others = backend.layout.blocks
-    return (HybridPool if any(pool.size for pool in others) else PagePool)(backend, idle_bytes)
+    def _verify(self, sequence: Sequence, segment: Segment, logits: Floats) -> None:
+        """A draft token is accepted only if the sampler chose it anyway, so speculative decoding changes no reply."""
+        last = 0
+        for row, parent in enumerate(segment.parents or range(segment.draft_tokens), 1):
+            if parent == last and segment.ids[row] == sequence.tokens[-1] and not sequence.done:
+                if segment.start + row != sequence.computed:
+                    self.backend.move_kv(segment, segment.start + row, sequence.computed)
+                sequence.computed = sequence.logits_from = sequence.computed + 1
+                sequence.drafted_tokens += 1
+                sequence.choose(logits[last := row])
 
 
 def _contained(sequence: Sequence, called: frozenset[str]) -> Patches:

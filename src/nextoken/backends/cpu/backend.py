@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from nextoken.arrays import Floats, round_up
-from nextoken.backends.base import Backend, Output, Segment
+from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, Output, Segment
 from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
 from nextoken.backends.cpu.compiler.jobs import Fixed
@@ -13,6 +13,7 @@ from nextoken.backends.cpu.compiler.lowering import Lowering
 from nextoken.backends.cpu.kernels import attention, experts
 from nextoken.backends.cpu.kernels.isa import Isa
 from nextoken.backends.cpu.kv_cache import KvCache
+from nextoken.backends.cpu.layouts import PARTITION
 from nextoken.backends.cpu.runtime.batch import BatchTables
 from nextoken.backends.cpu.runtime.program import Arena, Program
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool
@@ -52,7 +53,7 @@ class CpuBackend(Backend):
         self._programs: dict[Plan, Program] = {}
 
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
-        batch = Batch(segments, self._vocabulary, self.layout)
+        batch = Batch(segments, self._vocabulary, self.layout, self.tree_room)
         self.cache.commit(batch)
         program = self._programs[plan] = self._programs.pop(plan) if plan in self._programs else self._compile(plan)
         return program.run(self, segments, BatchTables(batch, self._span))
@@ -65,6 +66,13 @@ class CpuBackend(Backend):
 
     def copy_block(self, kind: Kind, source: int, target: int) -> None:
         self.cache.memories[kind].copy(source, target)
+
+    def tree_room(self, start: int) -> int:
+        """A tree stays in one partition of attention. A recurrent state cannot branch."""
+        return 0 if self.layout.blocks[Kind.STATES].size else min(PARTITION - start % PARTITION, MAX_DRAFT_TOKENS)
+
+    def move_kv(self, segment: Segment, source: int, target: int) -> None:
+        self.cache.move(segment, source, target)
 
     def kv_read(self, op: ops.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         return self.cache.kv_read(op, part, segment)

@@ -1,7 +1,8 @@
-"""The draft model of speculative decoding: a 5-bit copy of an `exact` model, which shares its KV cache."""
+"""Draft models for speculative decoding: a 5-bit copy of an `exact` model that shares its cache, or a smaller model."""
 
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.backends.cpu.backend import CpuBackend
+from nextoken.backends.cpu.kv_cache import KvCache, cache_layout
 from nextoken.backends.cpu.preparation import Preparation
 from nextoken.backends.cpu.weights.store import packed_bytes
 from nextoken.graph.plan import Plan
@@ -28,3 +29,15 @@ class CpuCopy(QuantizedCopy):
         threads = threads or target.thread_pool.threads
         store = preparation.cached() if cached_only else preparation.run(threads, progress)
         return CpuBackend(self._plan, "draft", store, target.cache, target.thread_pool, target.isa) if store else None
+
+
+def open_draft_model(
+    target: CpuBackend, plan: Plan, weights: Weights, context: int, progress: Progress | None
+) -> Backend:
+    """Another, smaller model at 5 bits, on the target's threads. Its own cache has room for two full contexts."""
+    size = packed_bytes(plan, choose_formats(plan, weights, "draft"))
+    spare = memory.require("the draft model", {"the draft model": size})
+    layout = cache_layout(plan, True, context, 0)
+    cache = KvCache(plan, True, layout.with_budget(min(2 * layout.sequence_bytes(context), spare // 4)))
+    store = Preparation(plan, weights, "draft", target.isa).run(target.thread_pool.threads, progress)
+    return CpuBackend(plan, "draft", store, cache, target.thread_pool, target.isa)

@@ -1,14 +1,15 @@
 """The paged KV cache in main memory, and the RoPE tables. Memory is committed only as far as it is used."""
 
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
 
 from nextoken.architecture import Rotary
-from nextoken.arrays import Floats, round_up
+from nextoken.arrays import Array, Floats, round_up
 from nextoken.backends.base import Segment
 from nextoken.backends.batch import Batch
-from nextoken.backends.cache import GONE, PAGE, CacheLayout, kind_of, pages_for
+from nextoken.backends.cache import GONE, PAGE, CacheLayout, Kind, kind_of, pages_for
 from nextoken.backends.cpu.kernels.recurrent import state_bytes
 from nextoken.backends.cpu.layouts import HeadCache
 from nextoken.graph import ops, rope
@@ -37,6 +38,11 @@ class KvCache:
         rotaries = {op.rotary for op in plan.ops if isinstance(op, ops.Rotate)}
         self._angles = {rotary: Sparse(layout.context, 8 * len(rotary.frequencies)) for rotary in rotaries}
         self._angles_ready = 0
+        self._heads: list[tuple[Kind, HeadCache, int, int]] = []  # runs of like heads in a page: offset and number
+        writes = [op for op in plan.ops if isinstance(op, ops.KvWrite) and op.part == "keys"]
+        for (kind, head), run in groupby(sorted(writes, key=kind_of), lambda op: (kind_of(op), self.head(op))):
+            layers = list(run)
+            self._heads.append((kind, head, self._offset(layers[0]), sum(op.attention.kv_heads for op in layers)))
 
     def head(self, op: ops.CacheOp) -> HeadCache:
         return HeadCache(op.attention.head_width, self.integers)
@@ -65,6 +71,16 @@ class KvCache:
                 table[start:stop, 0], table[start:stop, 1] = rope.angles(rotary, np.arange(start, stop))
             self._angles_ready = stop
 
+    def move(self, segment: Segment, source: int, target: int) -> None:
+        for kind, head, offset, count in self._heads:
+            memory, pages = (
+                self.memories[kind].rows[:, offset : offset + 2 * count * head.block_bytes],
+                segment.blocks[kind],
+            )
+            views = (_slot(memory[pages[slot // PAGE]], head, slot % PAGE) for slot in (source, target))
+            for stored, replaced in zip(*views, strict=True):
+                replaced[...] = stored
+
     def kv_read(self, op: ops.CacheOp, part: Literal["keys", "values"], segment: Segment) -> Floats:
         head, heads, start = self.head(op), op.attention.kv_heads, self._offset(op)
         memory = self.memories[kind_of(op)].rows
@@ -82,3 +98,15 @@ class KvCache:
             scales = blocks[..., : head.scale_bytes].view(np.float32).transpose(0, 2, 1).reshape(-1, heads, 1)
             values *= scales[: segment.stop]
         return values
+
+
+def _slot(heads: Array, head: HeadCache, slot: int) -> tuple[Array, Array, Array]:
+    """Views of one position in some heads of a page: the keys with their scales, the values' scales, and the values."""
+    blocks = heads.view(np.uint32).reshape(-1, 2, head.block_bytes // 4)
+    scales, (unit, half) = head.scale_bytes // 4, divmod(slot, head.per_unit)
+    values = blocks[:, 1, scales + unit * head.padded :][:, : head.padded]
+    return (
+        blocks[:, 0, slot::PAGE],
+        blocks[:, 1, slot:scales:PAGE],
+        values.view(np.uint16)[:, half::2] if scales else values,
+    )

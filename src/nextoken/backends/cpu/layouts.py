@@ -166,6 +166,7 @@ class HeadCache:
 
 
 # Each step describes its tokens and its attention work in tables of 64-bit words.
-TOKEN_FIELDS = ("id", "position", "pages", "first_partial", "partials")
+# In a draft tree, bit i of `ancestors` is set if the token in slot `root` + i is one, or is the token itself.
+TOKEN_FIELDS = ("id", "position", "slot", "root", "ancestors", "pages", "first_partial", "partials")
 SPAN_FIELDS = ("token", "tokens", "first_partition", "stop_partition", "partial")
 SEQUENCE_FIELDS = ("token", "start", "stop", "certain", "state")  # draft tokens start at position `certain`

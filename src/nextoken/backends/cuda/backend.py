@@ -46,7 +46,9 @@ class CudaBackend(Backend):
             return [outputs[id(segment)] for segment in segments]
 
     def _run(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
-        tables = BatchTables(Batch(segments, self._vocabulary, self.layout), tiles.span(self.precision == "exact"))
+        tables = BatchTables(
+            Batch(segments, self._vocabulary, self.layout, self.tree_room), tiles.span(self.precision == "exact")
+        )
         return self._program(plan, segments[0].decode, tables.capacities).run(self, tables)
 
     def _program(self, plan: Plan, decode: bool, capacities: tuple[int, ...]) -> Program:

@@ -30,6 +30,9 @@ class ModelOptions:
     context: Annotated[int | None, option("Model", "Lower the limit on prompt plus reply, in tokens.")] = None
     cache_bytes: Annotated[int | None, size_option("Model", "Cap the KV and prefix cache, as in 1GB.")] = None
     no_speculate: Annotated[bool, option("Model", "Turn speculative decoding off.", "--no-speculate")] = False
+    draft: Annotated[
+        str | None, option("Model", "A smaller model with the same vocabulary, to draft for this one.", metavar="MODEL")
+    ] = None
     chat_template: Annotated[
         Path | None, option("Model", "A Jinja file to use as the chat template.", metavar="FILE")
     ] = None

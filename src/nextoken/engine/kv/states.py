@@ -167,3 +167,9 @@ def _cache(allocator: BlockAllocator, table: PageTable, index: int, block: int) 
         length = (index + 1) * PAGE
         sequels.update(table.guard.sequel(length, stop) for stop in (None, *table.ends) if not stop or stop >= length)
     return allocator.cache(table.shared[index], block)
+
+
+def open_pool(backend: Backend, idle_bytes: int) -> PagePool:
+    """An empty pool, of the kind that the back end's cache needs."""
+    _, *others = backend.layout.blocks
+    return (HybridPool if any(pool.size for pool in others) else PagePool)(backend, idle_bytes)

@@ -1,22 +1,27 @@
 """What speculative decoding learns as it runs: acceptance rates and step costs, and so which drafts pay."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-MAX_TOKENS = 12  # in a speculative step, over all its sequences
+MAX_TOKENS = 16  # in a speculative step, over all its sequences
 PROBES = (4, 128)  # steps between two plain ones, at first and at most
+PRIOR_WEIGHT, MEMORY = 16, 64  # verdicts that a prior is worth, and that an acceptance rate remembers
 OVERHEAD = 0.04  # of a step: what draft tokens cost outside the back end, where it is not measured
 
 
 class DraftToken(NamedTuple):
+    chance: float  # that it stands, with all its ancestors
     token: int
+    parent: int  # its index in the draft; −1 for a token that follows the sequence itself
     evidence: Hashable  # draft tokens with equal evidence share an acceptance rate
-    acceptance: float  # the chance that it stands, if those before it do
 
 
 class Draft(NamedTuple):
+    """A tree of tokens. The likeliest come first, so a parent is before its children and any first few are a tree."""
+
     tokens: list[DraftToken]
     cost: float = 0.0  # of making it, in one-token steps
+    passed_over: Sequence[DraftToken] = ()  # unlikely children of its tokens, which are only there to learn from
 
 
 class Estimates:
@@ -27,6 +32,7 @@ class Estimates:
         self._costs = [1 + 0.06 * (count - 1) for count in range(MAX_TOKENS + 1)]  # by tokens, in one-token steps
         self._times_timed = [0] * len(self._costs)
         self._acceptance: dict[Hashable, float] = {}
+        self._verdicts: dict[Hashable, int] = {}
         self._drafted_steps, self._probe_after = 0, PROBES[0]
 
     @property
@@ -34,22 +40,34 @@ class Estimates:
         """While every step holds drafts, nothing shows what one without them would cost."""
         return self._drafted_steps >= self._probe_after
 
-    def rated(self, token: int, evidence: Hashable, prior: float) -> DraftToken:
-        return DraftToken(token, evidence, self._acceptance.setdefault(evidence, prior))
+    def acceptance(self, evidence: Hashable, prior: float) -> float:
+        """The chance that a token stands, if its ancestors do."""
+        return self._acceptance.setdefault(evidence, prior)
+
+    def least_chance(self, batch_size: int) -> float:
+        """Below this, no draft token is worth what it adds to a step."""
+        costs = self._costs
+        return max((costs[min(3 * batch_size, MAX_TOKENS)] / costs[batch_size] - 1) / 2, 0.03)
 
     def best_length(self, draft: Draft, batch_size: int) -> tuple[int, float]:
         """How many of the draft's tokens promise the most tokens for the time, and that speed-up."""
         best = 0, 1 / (draft.cost + self._costs[batch_size])
-        chance, expected = 1.0, 1.0 - OVERHEAD
+        expected = 1.0 - OVERHEAD
         for count, token in enumerate(draft.tokens, 1):
-            chance *= token.acceptance
-            expected += chance
+            expected += token.chance
             if (speedup := expected / (draft.cost + self._costs[batch_size * (count + 1)])) > best[1]:
                 best = count, speedup
         return best
 
-    def record_verdict(self, token: DraftToken, accepted: bool) -> None:
-        self._acceptance[token.evidence] += (accepted - self._acceptance[token.evidence]) / 24
+    def record_verdicts(self, draft: Draft, actual: list[int]) -> None:
+        """`actual` are the tokens that followed. They judge every draft token whose ancestors they match."""
+        depths, rates = {-1: 0}, self._acceptance
+        for index, (_, token, parent, evidence) in enumerate((*draft.tokens, *draft.passed_over)):
+            if (depth := depths.get(parent, len(actual))) < len(actual):
+                if accepted := token == actual[depth]:
+                    depths[index] = depth + 1
+                seen = self._verdicts[evidence] = self._verdicts.get(evidence, 0) + 1
+                rates[evidence] += (accepted - rates[evidence]) / min(PRIOR_WEIGHT + seen, MEMORY)
 
     def record_step(self, count: int, seconds: float, drafted: bool) -> None:
         costs = self._costs

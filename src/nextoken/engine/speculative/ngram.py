@@ -1,49 +1,84 @@
-"""The n-gram drafter (prompt lookup): it proposes what followed the same few tokens earlier in the sequence."""
+"""The n-gram drafter: it proposes what followed the last few tokens in the sequence (prompt lookup) or in a table."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Hashable
+from heapq import nlargest
 from weakref import WeakKeyDictionary
 
 from nextoken.engine.sequence import Sequence
-from nextoken.engine.speculative.drafter import Drafter
-from nextoken.engine.speculative.estimates import Draft, Estimates
+from nextoken.engine.speculative.drafter import Drafter, Room
+from nextoken.engine.speculative.estimates import Draft, DraftToken, Estimates
+from nextoken.engine.speculative.table import GRADES, NgramTable
 
-LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that are indexed, longest first
+LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that prompt lookup indexes, longest first
+_PROBABILITIES = [0.9 * 2 ** (-grade / 2) for grade in range(GRADES)]
 
-Evidence = tuple[int, int, bool]  # (context length, times the token followed it, whether nothing else ever did)
+Tail = tuple[int, ...]
 
 
 class NgramDrafter(Drafter):
     """Each sequence has its own index, so no request learns another's tokens."""
 
-    def __init__(self, estimates: Estimates) -> None:
-        self._estimates = estimates
+    def __init__(self, estimates: Estimates, table: NgramTable | None) -> None:
+        self._estimates, self._table = estimates, table
         self._indices = WeakKeyDictionary[Sequence, _Index]()
 
-    def propose(self, sequence: Sequence, limit: int, batch_size: int, rival: float) -> Draft:
+    def warm(self) -> None:
+        if self._table:
+            self._table.load(wait=True)
+
+    def propose(self, sequence: Sequence, room: Room, rival: float) -> Draft:
         if (index := self._indices.get(sequence)) is None:
             for finished in [other for other in self._indices if other.done]:  # an index is many times its reply's size
                 del self._indices[finished]
             index = self._indices[sequence] = _Index()
         index.update(sequence.tokens)
-        return self.continuing(sequence, [], limit)
+        return self.continuing(sequence, [], room)
 
-    def continuing(self, sequence: Sequence, assumed: list[int], limit: int) -> Draft:
-        """After `propose`: a draft to follow the sequence and then the `assumed` tokens."""
-        tokens, chance, greedy = [], 1.0, sequence.request.sampling.greedy
-        chain = self._indices[sequence].chain(sequence.tokens[-LENGTHS[0] :] + assumed)
-        for token, (length, count, only) in islice(chain, limit):
-            prior = (0.75 if count > 1 else 0.27 + 0.07 * length) if only else 0.1 * count - 0.03
-            tokens.append(self._estimates.rated(token, (length, count, only, greedy), prior))
-            chance *= tokens[-1].acceptance
-            if chance < 0.03:
+    def continuing(self, sequence: Sequence, assumed: list[int], room: Room) -> Draft:
+        """After `propose`: a draft to follow the sequence and then the `assumed` tokens. It grows best first."""
+        index, greedy = self._indices[sequence], sequence.request.sampling.greedy
+        least = self._estimates.least_chance(room.batch_size)
+        tails = {-1: (*sequence.tokens[-LENGTHS[0] :], *assumed)[-LENGTHS[0] :]}
+        tokens: list[DraftToken] = []
+        frontier: list[DraftToken] = []
+        chance = 1.0
+        while len(tokens) < room.tokens:
+            parent = len(tokens) - 1
+            if not room.branches:
+                frontier.clear()
+            for token, acceptance, evidence in self._children(index, tails[parent], greedy):
+                frontier.append(DraftToken(chance * acceptance, token, parent, evidence))
+            if not frontier or (best := max(frontier)).chance < least:
                 break
-        return Draft(tokens)
+            frontier.remove(best)
+            tails[len(tokens)], chance = (*tails[best.parent][1 - LENGTHS[0] :], best.token), best.chance
+            tokens.append(best)
+        return Draft(tokens, passed_over=frontier)
+
+    def _children(self, index: "_Index", tail: Tail, greedy: bool) -> list[tuple[int, float, Hashable]]:
+        """(token, acceptance rate, evidence). Each source's evidence includes what the other says."""
+        grades = dict(self._table.followers(tail)) if self._table else {}
+        length, followers = index.followers(tail)
+        acceptance, children, left = self._estimates.acceptance, [], 1.0
+        evidence: Hashable
+        for rank, token in enumerate(nlargest(2, reversed(followers), followers.__getitem__)):  # ties go to the latest
+            count, only, grade = min(followers[token], 3), len(followers) == 1, grades.pop(token, GRADES - 1)
+            prior = (0.75 if count > 1 else 0.2 + 0.08 * length) if only else (0.1 * count - 0.03) * (1 - 0.4 * rank)
+            evidence = length, count, only, rank, grade // 4, greedy
+            children.append(
+                (token, rate := acceptance(evidence, prior + (1 - prior) * _PROBABILITIES[grade]), evidence)
+            )
+            left *= 1 - rate
+        doubt = int(left * 3.99)
+        for token, grade in grades.items():
+            evidence = grade, doubt, greedy
+            children.append((token, acceptance(evidence, _PROBABILITIES[grade] * (doubt + 1) / 4), evidence))
+        return children
 
 
 class _Index:
     def __init__(self) -> None:
-        self._followers: dict[tuple[int, ...], dict[int, int]] = {}  # context → token → count, latest last
+        self._followers: dict[Tail, dict[int, int]] = {}  # context → token → count, latest last
         self._indexed = 1
 
     def update(self, tokens: list[int]) -> None:
@@ -56,15 +91,11 @@ class _Index:
                     followers[token] = followers.pop(token, 0) + 1
         self._indexed = len(tokens)
 
-    def chain(self, before: list[int]) -> Iterator[tuple[int, Evidence]]:
-        """Tokens that each assume those before it, for as long as there is any evidence."""
-        tail = tuple(before[-LENGTHS[0] :])
-        while True:
-            for length in LENGTHS:
-                if followers := self._followers.get(tail[-length:]):
-                    break
-            else:
-                return
-            token = max(reversed(followers), key=followers.__getitem__)
-            yield token, (length, min(followers[token], 3), len(followers) == 1)
-            tail = (*tail[1 - LENGTHS[0] :], token)
+    def followers(self, tail: Tail) -> tuple[int, dict[int, int]]:
+        """The longest end of `tail` that the sequence holds: its length, and how often each token followed it."""
+        found: tuple[int, dict[int, int]] = 0, {}
+        for length in reversed(LENGTHS):
+            if not (followers := self._followers.get(tail[-length:])):
+                break
+            found = length, followers
+        return found

@@ -3,37 +3,53 @@
 That may be none, so speculative decoding backs off by itself.
 """
 
-from nextoken.backends.base import MAX_DRAFT_TOKENS, QuantizedCopy
+from typing import NamedTuple
+
+from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, QuantizedCopy
 from nextoken.engine.kv.pages import PagePool
 from nextoken.engine.sequence import Sequence
-from nextoken.engine.speculative.drafter import Drafter
-from nextoken.engine.speculative.estimates import MAX_TOKENS, Draft, Estimates
+from nextoken.engine.speculative.drafter import Drafter, Room
+from nextoken.engine.speculative.estimates import MAX_TOKENS, Draft, DraftToken, Estimates
+from nextoken.engine.speculative.models import SMALLEST, QuantizedDrafter, SmallModelDrafter
 from nextoken.engine.speculative.ngram import NgramDrafter
-from nextoken.engine.speculative.quantized import QuantizedDrafter
+from nextoken.engine.speculative.table import NgramTable
 from nextoken.graph.plan import Plan
+from nextoken.text import Tokenizer
+
+LEAST_TREE = 4  # tokens; where the back end has room for fewer, a longer chain does better
+
+
+class DraftModel(NamedTuple):
+    plan: Plan
+    weights: Backend | QuantizedCopy  # a smaller model, or a copy of the target that is yet to be made
 
 
 class Speculation:
-    def __init__(self, plan: Plan, copy: QuantizedCopy | None) -> None:
-        self.estimates = Estimates()
-        ngrams = NgramDrafter(self.estimates)
+    def __init__(self, target: Backend, tokenizer: Tokenizer, model: DraftModel | None) -> None:
+        self._target, self.estimates = target, Estimates()
+        ngrams = NgramDrafter(self.estimates, NgramTable(tokenizer) if target.weight_bytes >= SMALLEST else None)
         self.drafters: list[Drafter] = [ngrams]  # cheapest first
-        if copy:
-            self.drafters.append(QuantizedDrafter(copy, plan, ngrams, self.estimates))
+        if model and isinstance(model.weights, Backend):
+            self.drafters.append(SmallModelDrafter(model.weights, model.plan, ngrams, self.estimates))
+        elif model and isinstance(model.weights, QuantizedCopy):
+            self.drafters.append(QuantizedDrafter(model.weights, model.plan, ngrams, self.estimates))
         self._pending: list[tuple[Sequence, int, Draft]] = []  # each with its sequence's length before the step
 
-    def propose(self, batch: list[tuple[Sequence, int]], pool: PagePool) -> dict[Sequence, list[int]]:
+    def propose(self, batch: list[tuple[Sequence, int]], pool: PagePool) -> dict[Sequence, list[DraftToken]]:
         """Draft tokens for the sequences of a step, whose pages it grows to hold them."""
         self._pending = []
-        room = min(MAX_TOKENS // len(batch) - 1, MAX_DRAFT_TOKENS)
-        if room < 1 or any(count > 1 for _, count in batch):
+        share = min(MAX_TOKENS // len(batch) - 1, MAX_DRAFT_TOKENS)
+        if share < 1 or any(count > 1 for _, count in batch):
             return {}
         drafts = {}
         for sequence, _ in batch:
             length = len(sequence.tokens)
-            limit = min(room, sequence.limit - length - 1)
+            limit, tree = min(share, sequence.limit - length - 1), self._target.tree_room(length - 1) - 1
             if sequence.decoding and limit > 0 and not sequence.observed and pool.grow(sequence.table, length + limit):
-                drafts[sequence] = self._draft(sequence, limit, len(batch))
+                branches = tree >= min(limit, LEAST_TREE)
+                drafts[sequence] = self._draft(
+                    sequence, Room(min(limit, tree) if branches else limit, branches, len(batch))
+                )
         return drafts
 
     def learn(self, batch_size: int, tokens: int, seconds: float) -> None:
@@ -41,16 +57,13 @@ class Speculation:
         if self._pending:
             self.estimates.record_step(tokens, seconds, drafted=tokens > batch_size)
         for sequence, length, draft in self._pending:
-            for actual, proposed in zip(sequence.tokens[length:], draft.tokens, strict=False):
-                self.estimates.record_verdict(proposed, actual == proposed.token)
-                if actual != proposed.token:
-                    break
+            self.estimates.record_verdicts(draft, sequence.tokens[length:])
         self._pending = []
 
-    def _draft(self, sequence: Sequence, limit: int, batch_size: int) -> list[int]:
+    def _draft(self, sequence: Sequence, room: Room) -> list[DraftToken]:
         best, count, speedup = Draft([]), 0, 0.0
         for drafter in () if self.estimates.needs_plain_step else self.drafters:
-            if (draft := drafter.propose(sequence, limit, batch_size, speedup)) is not None:
-                best, (count, speedup) = draft, self.estimates.best_length(draft, batch_size)
+            if (draft := drafter.propose(sequence, room, speedup)) is not None:
+                best, (count, speedup) = draft, self.estimates.best_length(draft, room.batch_size)
         self._pending.append((sequence, len(sequence.tokens), best))
-        return [proposed.token for proposed in best.tokens[:count]]
+        return best.tokens[:count]

@@ -6,6 +6,9 @@ as in prefill, or each thread takes some, as in decode.
 
 A token's result depends only on the positions that it sees, even if others hold NaN, which a weight of 0 would pass on.
 
+In a draft tree, a token's slot in the cache can be later than its position. Its ancestors' scores are swapped to their
+positions for the softmax, and their weights back again, so every sum has the terms and the order of plain decoding.
+
 An int16 cache cannot overflow its 32-bit sums: queries and keys are scaled by their L2 norm, and weights by their sum.
 """
 
@@ -21,8 +24,8 @@ from nextoken.backends.cpu.kernels.arithmetic import (
 from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
 from nextoken.backends.cpu.kernels.norms import runs
 from nextoken.backends.cpu.kernels.vector import (
-    F32, I16, I32, I64, LANES, PTR, VF, VI, Operand, Value, Var, const, function, integer, isa, loop, scratch, select,
-    when,
+    F32, I16, I32, I64, LANES, PTR, VF, VI, Operand, Value, Var, const, function, integer, intrinsic, isa, loop,
+    scratch, select, when,
 )  # fmt: skip
 from nextoken.backends.cpu.layouts import PARTITION, HeadCache
 
@@ -74,8 +77,8 @@ def kv_write(tile: Tile, head: HeadCache, part: str) -> None:
     keys, encoded, item = part == "keys", scratch(4 * head.padded), 4 // head.per_unit
     with runs(tile, head.width) as (row, index):
         owner = token(tokens, tile.row + row)
-        block = pages.block(owner, owner["position"] // PAGE, tile.column // head.width + index, 0 if keys else 1)
-        slot = owner["position"] % PAGE
+        block = pages.block(owner, owner["slot"] // PAGE, tile.column // head.width + index, 0 if keys else 1)
+        slot = owner["slot"] % PAGE
         scale = _encode(x[row].at(index * (4 * head.width)), encoded, head, _l2_norm if keys else abs_max)
         if head.integers:
             block.at(slot * 4).store(scale.lane())
@@ -198,6 +201,30 @@ def _softmax(
     return row_max, sum_lanes([row_sum.get()]), unit
 
 
+def _swap_ancestors(node: Record, base: Value, arrays: Sequence[tuple[Value, int]], back: bool) -> None:
+    """In each (array, item size) over the partition at `base`, swap every ancestor's slot with its position."""
+    root, last = node["root"] - base, node["slot"] - node["root"]
+    with when((node["slot"] > node["position"]) & (root < PARTITION)):
+        position = Var(node["position"] - base if back else root)
+        with loop(0, last + 1) as count:
+            index = last - count if back else count
+            with when((node["ancestors"] >> index & 1) > 0):
+                for array, item in arrays:
+                    here, there = array.at((root + index) * item), array.at(position.get() * item)
+                    kept = here.load(I32 if item == 4 else I16)
+                    here.store(there.load(kept.type))
+                    there.store(kept)
+                position.set(position.get() + (-1 if back else 1))
+
+
+def _sees(node: Record, slot: Value, window: Value) -> Value:
+    """Whether a token attends to a slot that is not after its own."""
+    index = maximum(slot - node["root"], 0)
+    depth = intrinsic("llvm.ctpop.i64", I64, node["ancestors"] & (integer(1) << index) - 1)
+    position = minimum(slot, node["root"]) + depth
+    return ((node["ancestors"] >> index & 1) > 0) & (position + window > node["position"])
+
+
 @kernel
 def attend(tile: Tile, head: HeadCache, group: int) -> None:
     """The tile's row is a span of tokens and partitions; its column is a key/value head, shared by `group` queries."""
@@ -213,7 +240,7 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
     matmul_values = _block_matmul(head, 4 * PARTITION, head.padded, 4 * head.padded, accumulate=True)
 
     owner, kv_head, rows = token(tokens, work["token"]), tile.column, work["tokens"] * group
-    origin, first_partial, per_token = owner["position"], work["partial"], owner["partials"]
+    origin, first_partial, per_token = owner["slot"], work["partial"], owner["partials"]
 
     def partial(row: Value) -> Value:
         return partials[first_partial + row // group * per_token].at(
@@ -232,15 +259,18 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
     ):
         count = minimum(rows - top, tile_rows)
 
-        def visible(row: Value) -> tuple[Value, Value]:
+        def node(row: Value) -> Record:
+            return token(tokens, work["token"] + row // group)
+
+        def visible(row: Value, field: str = "position") -> tuple[Value, Value]:
             """The positions that a row sees, counted from the start of the partition."""
-            after = origin + row // group + 1 - base
+            after = node(row)[field] + 1 - base
             return maximum(after - window, 0), minimum(after, PARTITION)
 
         def block(at: Operand, part: int, which: Value = kv_head) -> Value:
             return pages.block(owner, (base + at) // PAGE, which, part)
 
-        start, stop = visible(top)[0] // PAGE * PAGE, visible(top + count - 1)[1]
+        start, stop = visible(top, "root")[0] // PAGE * PAGE, visible(top + count - 1, "slot")[1]
         with when(start < stop):
             with loop(start, stop, PAGE) as at:
                 keys, more = block(at, 0), at + PAGE < stop
@@ -264,9 +294,11 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
             with loop(0, count) as r:
                 factor = queries.at((top + r) * query_bytes + 4 * head.padded).load(F32).splat()
                 line = r * (4 * PARTITION)
-                found = _softmax(
-                    head, scores.at(line), weights.at(line), scales, (start, stop, *visible(top + r)), factor
-                )
+                shared = [(scales, 4), (scales.at(4 * PARTITION), 4)] if head.integers else []
+                _swap_ancestors(node(top + r), base, [(scores.at(line), 4), *shared], back=False)
+                bounds = start, stop, *visible(top + r)
+                found = _softmax(head, scores.at(line), weights.at(line), scales, bounds, factor)
+                _swap_ancestors(node(top + r), base, [(weights.at(line), item), *shared], back=True)
                 for i, number in enumerate(found):
                     results.at(r * 16 + 4 * i).store(number.lane())
                 _clear(sums.at(r * (4 * head.padded)), 4 * head.padded)
@@ -286,7 +318,10 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
                 if not head.integers:
                     with when(_holds_nan(own, 4 * head.padded)):  # sum again, over just the positions that it sees
                         _clear(own, 4 * head.padded)
-                        with loop(*visible(top + r)) as at:
+                        with (
+                            loop(start, visible(top + r, "slot")[1]) as at,
+                            when(_sees(node(top + r), base + at, window)),
+                        ):
                             value = block(at, 1).at(at % PAGE * (4 * head.padded))
                             matmul_values(integer(1), weights.at((r * PARTITION + at) * 4), value, 1, own, value)
 

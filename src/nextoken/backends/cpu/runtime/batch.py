@@ -21,8 +21,14 @@ class BatchTables:
             if states:
                 sequences += first, start, stop, stop - segment.draft_tokens, *segment.blocks[Kind.STATES]
             splits = ceil_div(stop, PARTITION) if count <= SPLIT_KV_TOKENS else 1
-            for index, token in enumerate(ids):
-                tokens += token, start + index, table, partial + index * splits, splits
+            if segment.parents:
+                for index, (token, ancestors) in enumerate(zip(ids, segment.ancestors, strict=True)):
+                    position = start + ancestors.bit_count() - 1
+                    tokens += token, position, start + index, start, ancestors, table, partial + index * splits, splits
+            else:
+                for index, token in enumerate(ids):
+                    slot = start + index
+                    tokens += token, slot, slot, slot, 1, table, partial + index * splits, splits
             for index in range(0, count, span):
                 size = min(span, count - index)
                 if splits == 1:
