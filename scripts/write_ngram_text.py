@@ -18,7 +18,7 @@ TOGETHER = 48
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=40_000)
+    parser.add_argument("--tokens", type=int, default=50_000)
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     model = nextoken.load(MODEL, "q8", threads=options.threads)
