@@ -30,6 +30,13 @@ GEMMA = {
     },
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+GRANITE = {"embedding_multiplier": 9.0, "residual_multiplier": 0.2, "attention_multiplier": 0.1, "logits_scaling": 3.0}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 52,
+    "mamba_n_heads": 2,
+}
 PHI4 = {"hidden_size": 48, "tie_word_embeddings": True, TRAINED: 128}
 
 
@@ -56,10 +63,9 @@ CASES = {
     "qwen3-yarn": ("qwen3", {"head_dim": 32, **rope(YARN)}),
     "qwen3-yarn-tuned": ("qwen3", {"head_dim": 32, **rope(YARN_TUNED)}),
     "smollm3": ("smollm3", SLIDING | {"num_hidden_layers": 4}),
-    "granite": (
-        "granite",
-        {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1, "logits_scaling": 3.0},
-    ),
+    "granite": ("granite", GRANITE),
+    "granite4": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "rope"}),
+    "granite4-unturned": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "nope"}),
     "phi3": ("phi3", {"sliding_window": 23, TRAINED: 256}),
     "phi4-mini": ("phi3", PHI4 | rope(LONGROPE | {"partial_rotary_factor": 0.75})),
     "gemma3": ("gemma3_text", GEMMA),
