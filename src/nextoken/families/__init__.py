@@ -12,6 +12,7 @@ FAMILIES = {
         gemma3.GEMMA3_TEXT,
         gpt2.GPT2,
         granite.GRANITE,
+        granite.GRANITE_4,
         lfm2.LFM2,
         llama.LLAMA,
         mistral.MISTRAL,
