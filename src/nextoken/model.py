@@ -113,7 +113,7 @@ def _draft_model(
         context = min(context, smaller.architecture.context)
         return DraftModel(smaller.plan, open_draft(runner, smaller.plan, smaller.weights, context, progress))
     copy = quantized_copy(runner, checkpoint.plan, checkpoint.weights)
-    return copy and DraftModel(checkpoint.plan, copy)
+    return DraftModel(checkpoint.plan, copy) if copy else None
 
 
 def _require_one_page(backend: Backend) -> None:

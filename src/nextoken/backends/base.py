@@ -42,7 +42,7 @@ class Segment:
     @property
     def positions(self) -> Ints:
         if self.parents:
-            return self.start - 1 + np.array([ancestors.bit_count() for ancestors in self.ancestors])
+            return np.array([self.start - 1 + ancestors.bit_count() for ancestors in self.ancestors])
         return np.arange(self.start, self.stop)
 
     @property

@@ -59,15 +59,15 @@ class NgramDrafter(Drafter):
         """(token, acceptance rate, evidence). Each source's evidence includes what the other says."""
         grades = dict(self._table.followers(tail)) if self._table else {}
         length, followers = index.followers(tail)
-        acceptance, children, left = self._estimates.acceptance, [], 1.0
+        acceptance, left = self._estimates.acceptance, 1.0
+        children: list[tuple[int, float, Hashable]] = []
         evidence: Hashable
         for rank, token in enumerate(nlargest(2, reversed(followers), followers.__getitem__)):  # ties go to the latest
             count, only, grade = min(followers[token], 3), len(followers) == 1, grades.pop(token, GRADES - 1)
             prior = (0.75 if count > 1 else 0.2 + 0.08 * length) if only else (0.1 * count - 0.03) * (1 - 0.4 * rank)
             evidence = length, count, only, rank, grade // 4, greedy
-            children.append(
-                (token, rate := acceptance(evidence, prior + (1 - prior) * _PROBABILITIES[grade]), evidence)
-            )
+            rate = acceptance(evidence, prior + (1 - prior) * _PROBABILITIES[grade])
+            children.append((token, rate, evidence))
             left *= 1 - rate
         doubt = int(left * 3.99)
         for token, grade in grades.items():
