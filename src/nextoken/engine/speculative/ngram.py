@@ -78,7 +78,8 @@ class NgramDrafter(Drafter):
 
 class _Index:
     def __init__(self) -> None:
-        self._followers: dict[Tail, dict[int, int]] = {}  # context → token → count, latest last
+        # A context's hash → token → count, latest last. Most contexts occur once, and hold just the token.
+        self._followers: dict[int, int | dict[int, int]] = {}
         self._indexed = 1
 
     def update(self, tokens: list[int]) -> None:
@@ -86,16 +87,21 @@ class _Index:
         for position in range(self._indexed, len(tokens)):
             token, tail = tokens[position], tuple(tokens[max(position - LENGTHS[0], 0) : position])
             for length in LENGTHS:
-                if length <= position:
-                    followers = self._followers.setdefault(tail[-length:], {})
-                    followers[token] = followers.pop(token, 0) + 1
+                if length > position:
+                    continue
+                if (followers := self._followers.get(context := hash(tail[-length:]))) is None:
+                    self._followers[context] = token
+                    continue
+                if not isinstance(followers, dict):
+                    followers = self._followers[context] = {followers: 1}
+                followers[token] = followers.pop(token, 0) + 1
         self._indexed = len(tokens)
 
     def followers(self, tail: Tail) -> tuple[int, dict[int, int]]:
         """The longest end of `tail` that the sequence holds: its length, and how often each token followed it."""
         found: tuple[int, dict[int, int]] = 0, {}
         for length in reversed(LENGTHS):
-            if not (followers := self._followers.get(tail[-length:])):
+            if (followers := self._followers.get(hash(tail[-length:]))) is None:
                 break
-            found = length, followers
+            found = length, followers if isinstance(followers, dict) else {followers: 1}
         return found
