@@ -17,7 +17,7 @@ _LETTERS = {"query": "Q", "key": "K", "value": "V", "output": "O", "up": "in", "
 
 
 @dataclass(frozen=True)
-class _View:
+class View:
     """offset + factor · a stored weight, reshaped and then transposed."""
 
     stored: str
@@ -26,6 +26,9 @@ class _View:
     factor: float = 1.0
     offset: float = 0.0
 
+    def arranged(self, stored: Floats) -> Floats:
+        return stored.reshape(self.shape).transpose(self.axes or range(len(self.shape)))
+
 
 class WeightView(Mapping[str, Floats]):
     """At a lossy precision the values are the quantized ones."""
@@ -33,14 +36,14 @@ class WeightView(Mapping[str, Floats]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's own would compare arrays
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self._backend, self._plan, self._views = backend, checkpoint.plan, dict(_views(checkpoint))
+        self._backend, self._plan, self._views = backend, checkpoint.plan, dict(views(checkpoint))
         self._kept: OrderedDict[tuple[str, int, int | None], Floats] = OrderedDict()
 
     def __getitem__(self, name: str) -> Floats:
         if name not in self._views:
             raise UnknownName.among(self._views, name, "This model has no weight named")
         view = self._views[name]
-        array = self.stored(view.stored).reshape(view.shape).transpose(view.axes or range(len(view.shape)))
+        array = view.arranged(self.stored(view.stored))
         if view.factor != 1 or view.offset:
             array = view.offset + view.factor * array
         array.flags.writeable = False
@@ -87,7 +90,8 @@ class WeightView(Mapping[str, Floats]):
             return rows
 
 
-def _views(checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]:
+def views(checkpoint: Checkpoint) -> Iterator[tuple[str, View]]:
+    """Every weight, by the name that users know it by."""
     plan = checkpoint.plan
     named: set[str] = set()
     for op in plan.ops:
@@ -96,23 +100,23 @@ def _views(checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]:
             yield name, view
     for name, shape in plan.weights.items():
         if name not in named:  # TransformerLens has no name for it
-            yield name, _View(name, shape)
+            yield name, View(name, shape)
 
 
-def _views_of(op: ops.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]:
+def _views_of(op: ops.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, View]]:
     plan = checkpoint.plan
     match op:
         case ops.Embed(by="id"):
-            yield "W_E", _View(op.table, plan.weights[op.table], factor=checkpoint.architecture.embedding_scale)
+            yield "W_E", View(op.table, plan.weights[op.table], factor=checkpoint.architecture.embedding_scale)
         case ops.Embed():
-            yield "W_pos", _View(op.table, plan.weights[op.table])
+            yield "W_pos", View(op.table, plan.weights[op.table])
         case ops.Affine():
             place = op.gain.rpartition(".")[0]
-            yield f"{place}.w", _View(op.gain, plan.weights[op.gain], offset=op.offset)
+            yield f"{place}.w", View(op.gain, plan.weights[op.gain], offset=op.offset)
             if op.bias:
-                yield f"{place}.b", _View(op.bias, plan.weights[op.bias])
+                yield f"{place}.b", View(op.bias, plan.weights[op.bias])
         case ops.Linear(role="head"):
-            yield "W_U", _View(op.weight, plan.weights[op.weight], (1, 0))
+            yield "W_U", View(op.weight, plan.weights[op.weight], (1, 0))
         case ops.Linear(role=str(role)):
             place = op.weight.rpartition(".")[0]
             if place in (f"blocks.{op.block}.attn", f"blocks.{op.block}.mlp"):  # the modules that TransformerLens has
@@ -120,9 +124,9 @@ def _views_of(op: ops.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, _View]]
                 shape = (*op.shape, *inputs)
                 # [heads, head width, width] → [heads, width, head width]; else the outputs go last
                 axes = (0, 2, 1) if (len(op.shape), len(inputs)) == (2, 1) else _outputs_last(len(op.shape), len(shape))
-                yield f"{place}.W_{_LETTERS[role]}", _View(op.weight, shape, axes)
+                yield f"{place}.W_{_LETTERS[role]}", View(op.weight, shape, axes)
                 if op.bias:
-                    yield f"{place}.b_{_LETTERS[role]}", _View(op.bias, op.shape)
+                    yield f"{place}.b_{_LETTERS[role]}", View(op.bias, op.shape)
 
 
 def _outputs_last(outputs: int, axes: int) -> tuple[int, ...]:

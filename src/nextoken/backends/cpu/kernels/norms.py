@@ -15,7 +15,7 @@ def runs(tile: Tile, width: int) -> Iterator[tuple[Value, Value]]:
         yield row, index
 
 
-def _along(width: int, body: Callable[[Operand, int, int], None]) -> None:
+def along(width: int, body: Callable[[Operand, int, int], None]) -> None:
     """`body(byte offset, lanes, chain)` for each vector of a run. Four chains let a sum overlap its own latency."""
     whole = width // (4 * LANES) * 4 * LANES
     with loop(0, 4 * whole, 16 * LANES) as start:
@@ -25,19 +25,19 @@ def _along(width: int, body: Callable[[Operand, int, int], None]) -> None:
         body(4 * whole + offset, lanes, chain)
 
 
-def _mean(width: int, term: Callable[[Operand, int, Value], Value]) -> Value:
+def mean(width: int, term: Callable[[Operand, int, Value], Value]) -> Value:
     sums = [Var(floats(0)) for _ in range(4)]
-    _along(width, lambda at, lanes, chain: sums[chain].set(term(at, lanes, sums[chain].get())))
+    along(width, lambda at, lanes, chain: sums[chain].set(term(at, lanes, sums[chain].get())))
     return sum_lanes([sum.get() for sum in sums]) / float(width)
 
 
-def _centred(x: Value, width: int, centre: bool) -> Callable[[Operand, int], Value]:
+def centred(x: Value, width: int, centre: bool) -> Callable[[Operand, int], Value]:
     """Reads a vector of the run, less its mean if the norm centres. Lanes past the end are zero."""
     if not centre:
         return lambda at, lanes: load_lanes(x.at(at), lanes)
-    mean = _mean(width, lambda at, lanes, sum: sum + load_lanes(x.at(at), lanes))
+    average = mean(width, lambda at, lanes, sum: sum + load_lanes(x.at(at), lanes))
     return lambda at, lanes: (
-        load_lanes(x.at(at), lanes) - mean.shuffle([i if i < lanes else LANES for i in range(LANES)], floats(0))
+        load_lanes(x.at(at), lanes) - average.shuffle([i if i < lanes else LANES for i in range(LANES)], floats(0))
     )
 
 
@@ -45,8 +45,8 @@ def _centred(x: Value, width: int, centre: bool) -> Callable[[Operand, int], Val
 def norm_scale(tile: Tile, width: int, centre: bool, epsilon_outside: bool) -> None:
     out, x, epsilon = tile.buffer(), tile.buffer(), tile.number()
     with runs(tile, width) as (row, index):
-        read = _centred(x[row].at(index * (4 * width)), width, centre)
-        variance = _mean(width, lambda at, lanes, sum: fma(value := read(at, lanes), value, sum))
+        read = centred(x[row].at(index * (4 * width)), width, centre)
+        variance = mean(width, lambda at, lanes, sum: fma(value := read(at, lanes), value, sum))
         divisor = sqrt(variance) + epsilon if epsilon_outside else sqrt(variance + epsilon)
         out[row].at(index * 4).store(divisor.lane())
 
@@ -55,9 +55,9 @@ def norm_scale(tile: Tile, width: int, centre: bool, epsilon_outside: bool) -> N
 def normalise(tile: Tile, width: int, centre: bool) -> None:
     out, x, divisors = tile.buffer(), tile.buffer(), tile.buffer()
     with runs(tile, width) as (row, index):
-        read, target = _centred(x[row].at(index * (4 * width)), width, centre), out[row].at(index * (4 * width))
+        read, target = centred(x[row].at(index * (4 * width)), width, centre), out[row].at(index * (4 * width))
         factor = (1.0 / divisors[row].at(index * 4).load(F32)).splat()
-        _along(width, lambda at, lanes, _: store_lanes(target.at(at), read(at, lanes) * factor, lanes))
+        along(width, lambda at, lanes, _: store_lanes(target.at(at), read(at, lanes) * factor, lanes))
 
 
 @kernel
@@ -71,4 +71,4 @@ def affine(tile: Tile, width: int, offset: float, biased: bool) -> None:
             gain = gain + offset if offset else gain
             store_lanes(target.at(at), fma(value, gain, biases.at(at).load()) if biased else value * gain, lanes)
 
-        _along(width, apply)
+        along(width, apply)
