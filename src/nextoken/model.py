@@ -332,6 +332,45 @@ class Model:
         requests = self._reading(prompt, None), self._reading(source, None)
         return probes.run_sweep(self.checkpoint, self.engine, *requests, token, other, hook, over, memory_limit)
 
+    def gradients(
+        self,
+        prompt: Prompt,
+        token: int | str,
+        other: int | str | None = None,
+        taps: str | Iterable[str] | None = None,
+        patches: Patches | None = None,
+        *,
+        memory_limit: int | str | None = None,
+    ) -> dict[str, Floats]:
+        """The gradient of `sweep`'s score at each value that `taps` names, in that value's shape. By default, all."""
+        request = self._reading(prompt, patches)
+        return probes.take_gradients(self.checkpoint, self.engine, request, token, other, taps, memory_limit)
+
+    def saliency(
+        self,
+        prompt: Prompt,
+        token: int | str | None = None,
+        other: int | str | None = None,
+        patches: Patches | None = None,
+    ) -> probes.Saliency:
+        """Integrated gradients: each prompt token's part in `sweep`'s score. `token` defaults to the likeliest."""
+        return probes.integrate_gradients(self.checkpoint, self.engine, self._reading(prompt, patches), token, other)
+
+    def weight_gradients(self, texts: Iterable[Prompt]) -> probes.WeightGradients:
+        """The next-token loss over some texts, and its gradient at every weight, by the names in `weights`."""
+        if isinstance(texts, str) or not np.iterable(texts):
+            raise PromptError("weight_gradients takes a list of texts; put a single one in a list.")
+        return probes.take_weight_gradients(self.checkpoint, self.engine, [self._reading(text, None) for text in texts])
+
+    def descend(self, gradients: probes.WeightGradients, learning_rate: float) -> Model:
+        """A copy of the model after one step of gradient descent. It runs on the reference back end."""
+        if not isinstance(gradients, probes.WeightGradients):
+            raise OptionError(f"gradients must come from weight_gradients, not be {gradients!r:.60}.", "gradients")
+        copy = gradients.applied_to(self.checkpoint, self.engine.backend, learning_rate)
+        runner = open_backend(copy.plan, copy.weights, self.context, backend="reference")
+        engine = Engine(runner, copy.plan, self.tokenizer, self.context, False, IDLE_BYTES, copy.network_identity)
+        return Model(copy, engine)
+
     # Helpers
 
     def _reading(self, prompt: Prompt, patches: Patches | None) -> Request:

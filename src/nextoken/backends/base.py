@@ -9,6 +9,7 @@ import numpy as np
 
 from nextoken.arrays import Floats, Ints
 from nextoken.backends.cache import CHUNK, CacheLayout, Kind
+from nextoken.graph.backward_ops import Metric
 from nextoken.graph.ops import CacheOp
 from nextoken.graph.patches import PatchFunction
 from nextoken.graph.plan import Plan
@@ -34,6 +35,7 @@ class Segment:
     decode: bool = False  # the ids are a reply's latest token and any draft tokens; else it is a prefill
     # In a draft tree, each id after the first follows the id with this index. Id `i` is cached in slot `start + i`.
     parents: Sequence[int] = ()
+    metric: Metric | None = None  # what a backward pass differentiates
 
     @property
     def stop(self) -> int:

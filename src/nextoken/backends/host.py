@@ -9,9 +9,12 @@ from nextoken.arrays import Array, Floats
 from nextoken.backends.base import Backend, Segment
 from nextoken.backends.reference import evaluate
 from nextoken.graph import ops
+from nextoken.graph.backward_ops import UnfusedBackwardOp
 from nextoken.graph.plan import Plan
 
-ON_HOST = (ops.Scores, ops.Softmax, ops.Mix, ops.HeadResults, ops.SumHeads, ops.Patch, ops.Given, ops.Tail)
+ON_HOST = (
+    ops.Scores, ops.Softmax, ops.Mix, ops.HeadResults, ops.SumHeads, ops.Patch, ops.Given, ops.Tail, UnfusedBackwardOp,
+)  # fmt: skip
 
 
 class Host:

@@ -13,8 +13,10 @@ from nextoken.arrays import Array, Floats
 from nextoken.backends import recurrent
 from nextoken.backends.base import MAX_DRAFT_TOKENS, NO_OUTPUT, Backend, Output, Segment
 from nextoken.backends.cache import GONE, PAGE, CacheLayout, Kind, kind_of, pages_for
+from nextoken.backends.reference_backward import evaluate_backward
 from nextoken.errors import CapacityError
 from nextoken.graph import ops, rope
+from nextoken.graph.backward_ops import BackwardOp
 from nextoken.graph.patches import AffinePatch, apply_patch
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
@@ -177,6 +179,8 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
             y = (x[skipped:] if op.shape else x[:, skipped:]).copy()
         case ops.Pick():
             y = x[len(x) - segment.outputs :]
+        case BackwardOp():
+            y = evaluate_backward(op, inputs, segment, backend, evaluate)
         case _:
             raise NotImplementedError(type(op).__name__)
     return y.astype(np.float32, copy=False)

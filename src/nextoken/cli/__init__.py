@@ -27,6 +27,7 @@ COMMANDS = {
     "trace": "Walk from the text to the chosen token, with the real numbers.",
     "lens": "Logit lens: show what each layer would predict.",
     "why": "Logit attribution: split a token's lead among heads and layers.",
+    "saliency": "Integrated gradients: show which prompt tokens mattered.",
     "decisions": "Generate, and say who decided each token: model, penalty or draw.",
     "neighbours": "List the tokens nearest to a word in embedding space.",
     "similarity": "Measure how alike words' embeddings are.",

@@ -103,7 +103,7 @@ class Engine:
             ids = sequence.tokens[start : start + count] + [each.token for each in draft]
             outputs = max(start + len(ids) - sequence.logits_from, 0)
             segments.append(segment := sequence.table.segment(ids, start, outputs, patches, len(draft)))
-            segment.decode = sequence.decoding
+            segment.decode, segment.metric = sequence.decoding, sequence.request.metric
             if any(each.parent != index for index, each in enumerate(draft, -1)):
                 segment.parents = [each.parent + 1 for each in draft]
             if patches:

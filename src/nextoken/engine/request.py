@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from nextoken.arrays import Floats
+from nextoken.graph.backward_ops import Metric
 from nextoken.graph.patches import PatchFunction
 from nextoken.sampling import Constraint, Sampler, Sampling
 
@@ -41,6 +42,7 @@ class Request:
     caller: Caller | None = None  # None: it is the only request of its caller
     taps: tuple[str, ...] = ()
     taps_from: int = 0  # earlier positions run untapped, or come from the prefix cache; not with a Python patch
+    metric: Metric | None = None  # what tapped gradients are of; its tokens go with the logits from `logits_from` on
     patches: Mapping[str, PatchFunction] = field(default_factory=dict)
     patches_from: int = 0  # the patches change nothing before this position, so the prefix cache may supply those
     start_at: str | None = None  # a value that its built-in patch gives whole: nothing before it is computed

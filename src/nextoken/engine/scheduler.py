@@ -69,7 +69,7 @@ class Scheduler:
     def _wanted(self, sequence: Sequence, most: int) -> int:
         """How many tokens it would run in this step, if it could have `most` of the budget."""
         count = _unread(sequence)
-        if count > 1 and not sequence.edits.called:  # a Python patch sees its prompt whole
+        if count > 1 and not sequence.edits.whole:
             unreported = max(sequence.logits_from - sequence.computed, 0)
             count = min(count, max(most, 0), unreported + self.logit_rows)
             count = self.pool.stride(sequence.table, sequence.computed, count)

@@ -4,9 +4,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from nextoken.errors import OptionError
 from nextoken.graph import ops
+from nextoken.graph.backward import differentiate
+from nextoken.graph.backward_ops import GRADIENT
 from nextoken.graph.patches import AffinePatch, PatchFunction, Site
 from nextoken.graph.plan import Plan
 
@@ -20,12 +23,22 @@ TAIL = "@tail"  # after a tap's name: its rows from `Edits.taps_from` on
 class Edits:
     """What a sequence wants of the plan. Sequences with equal edits can share a step."""
 
-    taps: tuple[str, ...] = ()
+    taps: tuple[str, ...] = ()  # one that ends in GRADIENT adds a backward pass
     called: frozenset[str] = frozenset()  # values that a Python function replaces; it sees a prompt whole
     unfused: frozenset[str] = frozenset()  # values that fused attention never forms, and a built-in patch replaces
     start_at: str | None = None  # a value given whole by an `AffinePatch`'s `add`; nothing before it runs
     stop_at: str | None = None  # a value, not a grid, that is the output in place of the model's own
     taps_from: int = 0  # the taps' earlier rows are not kept, nor formed if avoidable
+
+    @cached_property
+    def gradients(self) -> tuple[str, ...]:
+        """The values whose gradients are tapped."""
+        return tuple(name.removesuffix(GRADIENT) for name in self.taps if name.endswith(GRADIENT))
+
+    @property
+    def whole(self) -> bool:
+        """Whether the rest of the prompt must run in one step."""
+        return bool(self.called or self.gradients)
 
 
 class Editor:
@@ -73,7 +86,8 @@ class Editor:
         if key not in self._prepared:
             if len(self._prepared) >= 64:
                 self._prepared.clear()
-            self._prepared[key] = _edited(self._plan, edits, patched)
+            plan = _edited(self._plan, edits, patched)
+            self._prepared[key] = differentiate(plan, edits.gradients) if edits.gradients else plan
         return self._prepared[key]
 
 
@@ -92,10 +106,10 @@ def matching(known: Collection[str], patterns: Iterable[str], option: str = "tap
 
 
 def _edited(plan: Plan, edits: Edits, patched: Collection[str]) -> Plan:
-    graph = list(_patched(_unfused(plan.ops, patched), edits, patched))
-    taps, output = edits.taps, edits.stop_at or plan.output
+    graph = list(_patched(_unfused(plan.ops, {*patched, *edits.gradients}), edits, patched))
+    taps, output = tuple(name for name in edits.taps if not name.endswith(GRADIENT)), edits.stop_at or plan.output
     path = _ancestors(graph, [output] if output else taps)
-    wanted = _ancestors(graph, [*taps, *patched])
+    wanted = _ancestors(graph, [*taps, *patched, *edits.gradients])
     graph = [op for op in graph if op.name in path or op.name in wanted]
     if edits.taps_from:
         graph, taps = list(_tails(graph, path, edits)), tuple(name + TAIL for name in taps)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import xxhash
 
+from nextoken.graph.backward_ops import PickBackward
 from nextoken.graph.ops import Alias, Embed, Linear, Op, Pick
 
 LOGITS = "logits"
@@ -49,7 +50,7 @@ class Plan:
         """The values that have rows only for the tokens whose output is wanted."""
         names: set[str] = set()
         for op in self.ops:
-            if isinstance(op, Pick) or not names.isdisjoint(op.inputs):
+            if isinstance(op, Pick) or not (names.isdisjoint(op.inputs) or isinstance(op, PickBackward)):
                 names.add(op.name)
         return frozenset(names)
 

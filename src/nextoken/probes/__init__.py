@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from nextoken.probes.attribution import attribute as attribute
     from nextoken.probes.comparison import Comparison as Comparison
     from nextoken.probes.comparison import compare_runs as compare_runs
+    from nextoken.probes.gradient_weights import WeightGradients as WeightGradients
+    from nextoken.probes.gradient_weights import take_weight_gradients as take_weight_gradients
+    from nextoken.probes.gradients import take_gradients as take_gradients
     from nextoken.probes.lens import Lens as Lens
     from nextoken.probes.lens import apply_lens as apply_lens
     from nextoken.probes.neighbours import Neighbours as Neighbours
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from nextoken.probes.patching import copy_from as copy_from
     from nextoken.probes.patching import steer as steer
     from nextoken.probes.patching import zero_head as zero_head
+    from nextoken.probes.saliency import Saliency as Saliency
+    from nextoken.probes.saliency import integrate_gradients as integrate_gradients
     from nextoken.probes.sweep import Sweep as Sweep
     from nextoken.probes.sweep import run_sweep as run_sweep
     from nextoken.probes.trace import Trace as Trace
@@ -28,9 +33,12 @@ else:
     _NAMES = {
         "attribution": ("Attribution", "attribute"),
         "comparison": ("Comparison", "compare_runs"),
+        "gradient_weights": ("WeightGradients", "take_weight_gradients"),
+        "gradients": ("take_gradients",),
         "patching": ("combine", "copy_from", "steer", "zero_head"),
         "lens": ("Lens", "apply_lens"),
         "neighbours": ("Neighbours", "Similarity", "find_neighbours", "measure_similarity"),
+        "saliency": ("Saliency", "integrate_gradients"),
         "sweep": ("Sweep", "run_sweep"),
         "trace": ("Trace", "load_trace"),
         "tracing": ("take_trace",),

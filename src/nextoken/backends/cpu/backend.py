@@ -10,7 +10,7 @@ from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
 from nextoken.backends.cpu.compiler.jobs import Fixed
 from nextoken.backends.cpu.compiler.lowering import Lowering
-from nextoken.backends.cpu.kernels import attention, experts
+from nextoken.backends.cpu.kernels import attention, attention_backward, backward, experts
 from nextoken.backends.cpu.kernels.isa import Isa
 from nextoken.backends.cpu.kv_cache import KvCache
 from nextoken.backends.cpu.layouts import PARTITION
@@ -47,8 +47,9 @@ class CpuBackend(Backend):
         ]
         self._span = min((attention.span_tokens(group) for _, group in attends), default=self.chunk)
         workspaces = [attention.workspace_bytes(*shape) for shape in attends]
+        workspaces += [backward.MATMUL_WORKSPACE, *(attention_backward.workspace_bytes(head) for head, _ in attends)]
         workspaces += [experts.workspace_bytes(matrix.form, matrix.width) for matrix, _ in self._experts]
-        self._workspace = reserve(thread_pool.threads * max(workspaces, default=0))
+        self._workspace = reserve(thread_pool.threads * max(workspaces))
         self._arena = Arena()
         self._programs: dict[Plan, Program] = {}
 

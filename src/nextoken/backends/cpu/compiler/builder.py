@@ -45,6 +45,10 @@ class Builder:
     def inputs(self, op: ops.Op) -> list[Use]:
         return [Use(self.buffers[name]) for name in op.inputs]
 
+    def pages(self, op: ops.CacheOp) -> tuple[Argument, ...]:
+        table = self.tables.window_pages if op.attention.window else self.tables.pages
+        return Use(table, "pointer"), *self.cache.place(op)
+
     def fusable(self, op: ops.Op, kernel: Kernel, *arguments: Argument, granule: int = 1) -> None:
         """A kernel of (result, inputs, arguments) that looks no further than `granule` columns of its own row."""
         inputs, out = self.inputs(op), self.result(op)

@@ -26,7 +26,7 @@ class Domain(IntEnum):
     SPANS = 2  # attention's tasks
     PARTIALS = 3  # and their results
     PAGES = 4  # entries in the sequences' page tables
-    SEQUENCES = 5  # segments, in a model with recurrent layers
+    SEQUENCES = 5  # segments
 
 
 @dataclass(eq=False, slots=True)

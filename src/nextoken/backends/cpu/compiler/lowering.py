@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from nextoken.backends.cpu.compiler.backward import lower_backward
 from nextoken.backends.cpu.compiler.builder import Builder
 from nextoken.backends.cpu.compiler.experts import EXPERT_OPS, ExpertLowering
 from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Use
@@ -12,10 +13,9 @@ from nextoken.backends.cpu.layouts import PANEL, Int8Activations, Quantized
 from nextoken.backends.cpu.weights.store import Matrix, Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
+from nextoken.graph.backward_ops import BackwardOp
 from nextoken.graph.plan import Plan
 from nextoken.quant.hadamard import ROTATION
-
-NO_WINDOW = 1 << 40
 
 
 class Lowering(Builder):
@@ -67,7 +67,7 @@ class Lowering(Builder):
             case ops.Linear():
                 self._linear(op)
             case ops.Rotate():
-                kernel = rope.rotate(run, len(op.rotary.frequencies))
+                kernel = rope.rotate(run, len(op.rotary.frequencies), False)
                 self.fusable(op, kernel, self.tokens, self.cache.angles(op.rotary), granule=run)
             case ops.Activate():
                 self.fusable(op, pointwise.activate(op.function))
@@ -85,11 +85,13 @@ class Lowering(Builder):
                 self.schedule.call(Call(pointwise.pick(), op.width, arguments, out, op.width), out.domain)
             case ops.KvWrite():
                 head, source = self.cache.head(op), self.plan.named[op.inputs[0]]
-                arguments = *self.inputs(op), self.tokens, *self._pages(op)
+                arguments = *self.inputs(op), self.tokens, *self.pages(op)
                 call = Call(attention.kv_write(head, op.part), source.width, arguments, self.result(op), head.width)
                 self.schedule.call(call, Domain.TOKENS)
             case ops.Attend():
                 self._attend(op)
+            case BackwardOp() if not isinstance(op, ON_HOST):
+                lower_backward(self, op)
             case _:
                 reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
                 native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
@@ -126,18 +128,14 @@ class Lowering(Builder):
             arguments = Use(out), Use(out), Fixed(self.store.vector(op.bias))
             self.schedule.call(Call(pointwise.add(), op.width, arguments, out), out.domain)
 
-    def _pages(self, op: ops.CacheOp) -> tuple[Argument, ...]:
-        table = self.tables.window_pages if op.attention.window else self.tables.pages
-        return Use(table, "pointer"), *self.cache.place(op)
-
     def _attend(self, op: ops.Attend) -> None:
         spec, head = op.attention, self.cache.head(op)
         q, *kv_writes = (self.buffers[name] for name in op.inputs)
         partials = Buffer(Domain.PARTIALS, spec.heads * head.partial_bytes)
         arguments = (
             *(Use(partials, "whole"), Use(q, "whole"), self.workspace),
-            *(self.tokens, Use(self.tables.spans, "pointer"), *self._pages(op)),
-            *(spec.kv_heads, spec.window or NO_WINDOW, float(spec.scale)),
+            *(self.tokens, Use(self.tables.spans, "pointer"), *self.pages(op)),
+            *(spec.kv_heads, spec.window or attention.NO_WINDOW, float(spec.scale)),
         )
         kernel = attention.attend(head, spec.heads // spec.kv_heads)
         self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(kv_writes)), Domain.SPANS)

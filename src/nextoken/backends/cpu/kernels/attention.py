@@ -31,6 +31,7 @@ from nextoken.backends.cpu.layouts import PARTITION, HeadCache
 
 EMPTY_MAX = -1e30  # the maximum of a softmax that has seen no position
 MASKED = float("-inf")
+NO_WINDOW = 1 << 40
 INT16_RANGE = 32000.0  # less room for rounding
 SPAN_ROWS = 48  # query rows that one task takes through each partition while it is in the processor's cache
 
@@ -93,7 +94,7 @@ def kv_write(tile: Tile, head: HeadCache, part: str) -> None:
                 block.at(target + head.scale_bytes + (first + i) * step).store(unit)
 
 
-def _block_matmul(
+def block_matmul(
     head: HeadCache, left_stride: int, width: int, out_stride: int, accumulate: bool
 ) -> Callable[..., None]:
     """out[rows][width] (+)= left[rows][steps] · block[steps][width], on 32-bit units."""
@@ -236,8 +237,8 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
     queries, scores = workspace, workspace.at(span_tokens(group) * group * query_bytes)
     weights, sums = scores.at(8 * 4 * PARTITION), scores.at(8 * 8 * PARTITION)
     scales, results = scratch(8 * PARTITION), scratch(16 * tile_rows)
-    matmul_keys = _block_matmul(head, query_bytes, PAGE, 4 * PARTITION, accumulate=False)
-    matmul_values = _block_matmul(head, 4 * PARTITION, head.padded, 4 * head.padded, accumulate=True)
+    matmul_keys = block_matmul(head, query_bytes, PAGE, 4 * PARTITION, accumulate=False)
+    matmul_values = block_matmul(head, 4 * PARTITION, head.padded, 4 * head.padded, accumulate=True)
 
     owner, kv_head, rows = token(tokens, work["token"]), tile.column, work["tokens"] * group
     origin, first_partial, per_token = owner["slot"], work["partial"], owner["partials"]

@@ -14,12 +14,12 @@ def _gated(x: Value, exponent: Value) -> Value:
     return x / (exp2(exponent) + 1.0)
 
 
-def _gelu(x: Value) -> Value:
-    """x · Φ(x), with erfc from Abramowitz and Stegun, 7.1.26: good to 1.5e-7."""
+def normal_cdf(x: Value) -> Value:
+    """Φ(x), with erfc from Abramowitz and Stegun, 7.1.26: good to 1.5e-7."""
     t = 1.0 / fma((x.bits(VI) & 0x7FFFFFFF).bits(VF), 0.3275911 / math.sqrt(2), 1.0)
     terms = (-1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
     tail = reduce(lambda sum, c: fma(sum, t, c), terms, floats(1.061405429)) * exp2(x * x * (-LOG2_E / 2)) * 0.5
-    return x * select(x < 0.0, tail, 1.0 - tail)
+    return select(x < 0.0, tail, 1.0 - tail)
 
 
 _TANH = -2 * LOG2_E * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is the sigmoid of 2u
@@ -28,7 +28,7 @@ ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: maximum(x, 0.0),
     "sigmoid": lambda x: _gated(floats(1), x * -LOG2_E),
     "silu": lambda x: _gated(x, x * -LOG2_E),
-    "gelu": _gelu,
+    "gelu": lambda x: x * normal_cdf(x),
     "gelu_tanh": lambda x: _gated(x, x * fma(x * x, _TANH * 0.044715, _TANH)),
 }
 

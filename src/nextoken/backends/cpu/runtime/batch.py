@@ -14,12 +14,11 @@ class BatchTables:
         tokens: list[int] = []  # TOKEN_FIELDS for each
         spans: list[int] = []  # SPAN_FIELDS for each
         sequences: list[int] = []  # SEQUENCE_FIELDS for each
-        (pages, window_pages, states), partial = batch.blocks, 0
+        (pages, window_pages, _), partial = batch.blocks, 0
         for segment, (first, table) in zip(batch.segments, batch.starts, strict=True):
             ids, start, stop = segment.ids, segment.start, segment.stop
             count = len(ids)
-            if states:
-                sequences += first, start, stop, stop - segment.draft_tokens, *segment.blocks[Kind.STATES]
+            sequences += first, start, stop, stop - segment.draft_tokens, *(segment.blocks[Kind.STATES] or (0,))
             splits = ceil_div(stop, PARTITION) if count <= SPLIT_KV_TOKENS else 1
             if segment.parents:
                 for index, (token, ancestors) in enumerate(zip(ids, segment.ancestors, strict=True)):
@@ -39,4 +38,5 @@ class BatchTables:
             partial += count * splits
         self.tables = tokens, batch.picked, spans, pages, window_pages, sequences
         # In the order of `jobs.Domain`.
-        self.counts = batch.rows, len(batch.picked), len(spans) // len(SPAN_FIELDS), partial, len(pages), len(states)
+        tasks = len(spans) // len(SPAN_FIELDS)
+        self.counts = batch.rows, len(batch.picked), tasks, partial, len(pages), len(batch.segments)
