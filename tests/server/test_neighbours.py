@@ -7,10 +7,11 @@ from contextlib import ExitStack, closing
 import pytest
 from support.serving import CHAT, TEXT, events, serve, until, user
 
+import nextoken
 from nextoken.server import completion
 from nextoken.server.completion import Completion
 from nextoken.server.dialects import DIALECTS
-from nextoken.server.dialects.base import encode
+from nextoken.server.endpoint import encode
 
 CODE = "482913"
 
@@ -71,7 +72,7 @@ def test_requests_for_many_choices_leave_room_in_the_queue_and_the_batch(tiny_fo
 def finished(model, route, **body):
     dialect = next(kind for kind in DIALECTS if kind.route == route)({"ignore_eos": True, "seed": 0} | body, "tiny")
     made = Completion(model, dialect.conversation)
-    made.submit(model.engine)
+    made.submit()
     while not made.done:
         model.engine.step()
     return dialect, made
@@ -84,7 +85,8 @@ def finished(model, route, **body):
         (TEXT, {"prompt": "a" * 20, "echo": True, "logprobs": 20}),
     ],
 )
-def test_log_probabilities_are_held_compactly(tiny, route, body):
+def test_log_probabilities_are_held_compactly(tiny_folder, route, body):
+    tiny = nextoken.load(tiny_folder, threads=1, speculate=False)  # a drafter keeps what it has looked up
     finished(tiny, route, max_tokens=2, n=8, **body)
     tracemalloc.start()
     try:

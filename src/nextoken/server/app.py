@@ -1,7 +1,7 @@
 """The ASGI application: its routes, behind the guard."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nextoken.model import Model
 from nextoken.server.dialects import DIALECTS
-from nextoken.server.dialects.base import Dialect
+from nextoken.server.endpoint import Endpoint, Json
 from nextoken.server.exchange import MAX_QUEUE, Exchanges
-from nextoken.server.guard import Guard, error_body
-from nextoken.server.problems import ENGINE_DOWN, describe, unknown_model
+from nextoken.server.guard import Guard
+from nextoken.server.problems import ENGINE_DOWN, Problem, describe, error_body, unknown_model
+
+ENDPOINTS: tuple[type[Endpoint[Any]], ...] = (*DIALECTS,)
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,17 @@ class _Route:
     """Plain ASGI, since a stream has to watch for its client leaving and to write with as little work as it can."""
 
     exchanges: Exchanges
-    dialect: type[Dialect]
+    kind: type[Endpoint[Any]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.exchanges.answer(self.dialect, scope, receive, send)
+        await self.exchanges.answer(self.kind, scope, receive, send)
 
 
-def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE, **guard: Any) -> ASGIApp:
-    """An ASGI application that serves `model` as `name`. `guard` holds the options of `Guard`."""
-    served = name or model.name
-    card = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "nextoken"}
-    card["max_model_len"] = model.context
+def create_app(models: Model | Mapping[str, Model], max_queue: int = MAX_QUEUE, **guard: Any) -> ASGIApp:
+    """An ASGI application that serves a model, or several by name. `guard` holds the options of `Guard`."""
+    served = models if isinstance(models, Mapping) else {models.name: models}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "nextoken"}
+    cards = {name: {"id": name, **card, "max_model_len": model.context} for name, model in served.items()}
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -43,20 +45,20 @@ def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE
         exchanges.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    guarded = Guard(app, **guard)
-    exchanges = Exchanges(model, served, max_queue)
-    for dialect in DIALECTS:
-        app.add_route(dialect.route, _Route(exchanges, dialect), ["POST"])  # type: ignore[arg-type]
+    guarded = Guard(app, error=_error, **guard)
+    exchanges = Exchanges(served, max_queue)
+    for kind in ENDPOINTS:
+        app.add_route(kind.route, _Route(exchanges, kind), ["POST"])  # type: ignore[arg-type]
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+    async def all_models() -> Response:
+        return JSONResponse({"object": "list", "data": list(cards.values())})
 
     @app.get("/v1/models/{asked:path}")
     async def one_model(asked: str) -> Response:
-        if asked != served:
+        if asked not in cards:
             return JSONResponse(error_body(*describe(unknown_model(asked, served))), 404)
-        return JSONResponse(card)
+        return JSONResponse(cards[asked])
 
     @app.get("/health")
     async def health() -> Response:
@@ -70,11 +72,17 @@ def create_app(model: Model, name: str | None = None, max_queue: int = MAX_QUEUE
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        posts = " and ".join(dialect.route for dialect in DIALECTS)
+        posts = ", ".join(kind.route for kind in ENDPOINTS)
         message = (
             f"There is no {request.method} {request.url.path[:80]}. "
             f"The routes are POST {posts}, and GET /v1/models, /health and /metrics."
         )
-        return JSONResponse(error_body(error.status_code, message), error.status_code, error.headers)
+        body = _error(request.url.path, Problem(error.status_code, message))
+        return JSONResponse(body, error.status_code, error.headers)
 
     return guarded
+
+
+def _error(path: str, problem: Problem) -> Json:
+    """In the shape of the API that the path belongs to."""
+    return next((kind for kind in ENDPOINTS if path.startswith(kind.route)), Endpoint).error(problem)

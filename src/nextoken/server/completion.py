@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from nextoken.chat.reply import ReplyReader
-from nextoken.engine import Caller, Engine, Request
+from nextoken.engine import Request
 from nextoken.errors import Code, OptionError, PromptError
 from nextoken.model import Model
 from nextoken.server.choice import Choice
 from nextoken.server.conversation import Conversation
-from nextoken.server.events import Event, Usage
+from nextoken.server.events import Event
+from nextoken.server.work import Work
 
 MAX_REPLY_TOKENS = 1 << 22  # in all the choices of one response
 MAX_SCORES = 2_000_000  # log-probabilities in one response, alternatives and an echoed prompt's included
@@ -19,7 +19,7 @@ BURST = 512  # tokens that one call of `events` takes from a stream's backlog
 CHARACTERS_PER_TOKEN = 32  # a text longer than this for each token of context is refused without being encoded
 
 
-class Completion:
+class Completion(Work):
     """Checked on creation. `seed` stands in for one that the conversation does not give."""
 
     def __init__(self, model: Model, asked: Conversation, seed: int | None = None) -> None:
@@ -31,36 +31,12 @@ class Completion:
             _continuations(model, asked, options) if asked.messages is None else _answers(model, asked, options)
         )
         self.tokenizer, self.stream, self.seed = model.tokenizer, asked.stream, self.choices[0].request.sampling.seed
-        self._n = asked.n
-        self._submitted: list[Choice] = []
+        super().__init__(model, (choice.request for choice in self.choices))
 
-    def submit(self, engine: Engine, guarded: bool = False) -> None:
-        """`guarded` is for a client, which must not learn from the cache what other clients have sent."""
-        caller = Caller() if len(self.choices) > 1 else None
-        try:
-            for choice in self.choices:
-                choice.sequence = engine.submit(replace(choice.request, caller=caller, guarded=guarded))
-                self._submitted.append(choice)
-        except BaseException:
-            self.cancel(engine)
-            raise
-
-    def cancel(self, engine: Engine) -> None:
-        for choice in self._submitted:
-            engine.cancel(choice.sequence)
-
-    @property
-    def begun(self) -> bool:
-        return any(choice.sequence.pieces for choice in self.choices)
-
-    @property
-    def done(self) -> bool:
-        """Every choice is, or one has failed."""
-        return all(choice.sequence.done for choice in self.choices) or self.error is not None
-
-    @property
-    def error(self) -> BaseException | None:
-        return next((choice.sequence.error for choice in self.choices if choice.sequence.error), None)
+    def submit(self, guarded: bool = False) -> None:
+        super().submit(guarded)
+        for choice, sequence in zip(self.choices, self.sequences, strict=True):
+            choice.sequence = sequence
 
     @property
     def closed(self) -> bool:
@@ -71,15 +47,6 @@ class Completion:
         for index, choice in enumerate(self.choices):
             for event in choice.events(BURST // len(self.choices)):
                 yield index, event
-
-    def usage(self) -> Usage:
-        """So far."""
-        firsts = [choice.sequence for choice in self._submitted[:: self._n]]
-        return Usage(
-            prompt=sum(len(sequence.request.prompt) for sequence in firsts),
-            cached=sum(sequence.cached_tokens or 0 for sequence in firsts),
-            generated=sum(len(choice.sequence.tokens) - len(choice.request.prompt) for choice in self._submitted),
-        )
 
 
 def _answers(model: Model, asked: Conversation, options: dict[str, Any]) -> list[Choice]:

@@ -4,7 +4,7 @@ import base64
 import hmac
 import ipaddress
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -13,16 +13,9 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nextoken.errors import OptionError
+from nextoken.server.problems import Problem, error_body
 
 MAX_BODY = 8 << 20
-
-
-def error_body(status: int, message: str, code: str | None = None, param: str | None = None) -> dict[str, object]:
-    """An error in OpenAI's shape."""
-    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-    kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
-    message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def is_loopback(host: str) -> bool:
@@ -43,7 +36,8 @@ def check_exposure(host: str, api_key: str | None) -> None:
 
 class Guard:
     """`host` is the address that the server listens on. `hosts` are other names by which it is reached, and
-    `origins` the web pages, besides its own, that may call it. A key comes as a bearer token or a Basic password.
+    `origins` the web pages, besides its own, that may call it. A key comes as a bearer token, a Basic password or
+    `x-api-key`. `error` gives the body of a refusal, for the path that was asked for.
     """
 
     def __init__(
@@ -55,10 +49,11 @@ class Guard:
         hosts: Iterable[str] = (),
         origins: Iterable[str] = (),
         max_body: int = MAX_BODY,
+        error: Callable[[str, Problem], object] = lambda _, problem: error_body(*problem),
     ) -> None:
         check_exposure(host, api_key)
         self._app, self._key, self._max_body = app, api_key and api_key.encode(), max_body
-        self._exposed = not is_loopback(host)
+        self._error, self._exposed = error, not is_loopback(host)
         self._hosts = {_name(name) for name in (*hosts, *((host, socket.gethostname()) if self._exposed else ()))}
         self._origins = {origin.rstrip("/").lower() for origin in origins}
         self._inner: ASGIApp = self._admit
@@ -74,9 +69,11 @@ class Guard:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         answer = self._inner
         if not self._knows(_name(host)):
-            answer = _refusal(403, f"The Host {host!r:.80} is not this server's. See --allow-host.", "foreign_host")
+            message = f"The Host {host!r:.80} is not this server's. See --allow-host."
+            answer = self._refusal(scope, 403, message, "foreign_host")
         elif origin is not None and origin.partition("://")[2] != host and not self._origins & {origin, "*"}:
-            answer = _refusal(403, f"The Origin {origin!r:.80} is not allowed. See --allow-origin.", "foreign_origin")
+            message = f"The Origin {origin!r:.80} is not allowed. See --allow-origin."
+            answer = self._refusal(scope, 403, message, "foreign_origin")
         return await answer(scope, receive, send)
 
     def _knows(self, name: str) -> bool:
@@ -85,9 +82,9 @@ class Guard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        if self._key and not hmac.compare_digest(_offered_key(headers), self._key):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            refusal = _refusal(401, message, "invalid_api_key")
+        if self._key and not any(hmac.compare_digest(key, self._key) for key in _offered_keys(headers)):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            refusal = self._refusal(scope, 401, message, "invalid_api_key")
             refusal.headers["www-authenticate"] = 'Basic realm="nextoken"'  # a browser then asks for it
             return await refusal(scope, receive, send)
 
@@ -101,7 +98,7 @@ class Guard:
             size, more = size + len(chunks[-1]), part.get("more_body", False)
         if size > self._max_body or not chunks:
             message = f"The request is larger than the limit of {self._max_body:,} bytes. Send less."
-            return await _refusal(413, message, "request_too_large")(scope, receive, send)
+            return await self._refusal(scope, 413, message, "request_too_large")(scope, receive, send)
 
         unread: list[Message] = [{"type": "http.request", "body": b"".join(chunks)}]
         chunks.clear()
@@ -111,12 +108,15 @@ class Guard:
 
         return await self._app(scope, replay, send)
 
+    def _refusal(self, scope: Scope, status: int, message: str, code: str) -> JSONResponse:
+        return JSONResponse(self._error(scope["path"], Problem(status, message, code)), status)
 
-def _refusal(status: int, message: str, code: str) -> JSONResponse:
-    return JSONResponse(error_body(status, message, code), status)
+
+def _offered_keys(headers: Headers) -> tuple[bytes, bytes]:
+    return _authorization(headers), headers.get("x-api-key", "").encode("latin-1")
 
 
-def _offered_key(headers: Headers) -> bytes:
+def _authorization(headers: Headers) -> bytes:
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "basic":
         try:

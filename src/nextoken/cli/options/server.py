@@ -1,10 +1,14 @@
-"""The options that the two commands with an HTTP server share."""
+"""The options of the two commands with an HTTP server."""
 
+from dataclasses import dataclass, fields, replace
 from typing import Annotated
 
 import typer
 
 from nextoken.cli.options.flags import option
+from nextoken.cli.options.model import ModelOptions
+from nextoken.errors import OptionError
+from nextoken.model import DEFAULT_MODEL, Model
 
 ApiKey = Annotated[
     str | None,
@@ -19,3 +23,44 @@ AllowHost = Annotated[
 AllowOrigin = Annotated[
     list[str] | None, option("Server", "A web origin that may call it (CORS). Repeatable.", metavar="URL")
 ]
+
+
+@dataclass(frozen=True)
+class ServedOptions(ModelOptions):
+    """With several models, the other options hold for them all."""
+
+    model: Annotated[
+        list[str] | None,
+        option(
+            "Model",
+            f"A hub id, a folder, a .gguf file or toy. Repeat it to serve several. Default: {DEFAULT_MODEL}.",
+            "-m",
+            "--model",
+            metavar="NAME",
+        ),
+    ] = None  # type: ignore[assignment]
+    name: Annotated[
+        list[str] | None, option("Server", "A model's name in the API, once for each -m. Default: as given to -m.")
+    ] = None
+
+    def load_all(self) -> dict[str, Model]:
+        """By their names in the API."""
+        from nextoken.checkpoint import open_checkpoint
+        from nextoken.server.sharing import load_together
+
+        sources = self.model or [DEFAULT_MODEL]
+        names, several = self.name or sources, len(sources) > 1
+        if len(set(names)) != len(sources) or len(names) != len(sources) or not all(names):
+            raise OptionError("name must be given once for each model, in their order, and no two alike.", "name")
+        for own in ("draft", "adapter", "chat_template"):
+            if several and getattr(self, own, None):
+                raise OptionError(f"{own} belongs to one model, and there are several. Serve that one alone.", own)
+        shared = ModelOptions(**{each.name: getattr(self, each.name) for each in fields(ModelOptions)})
+
+        def load(source: str, cache_bytes: int | None) -> Model:
+            context = self.context
+            if context and several:  # it lowers only those that are longer
+                context = min(context, open_checkpoint(source).architecture.context)
+            return replace(shared, model=source, context=context, cache_bytes=cache_bytes).load()
+
+        return dict(zip(names, load_together(load, sources, self.cache_bytes), strict=True))

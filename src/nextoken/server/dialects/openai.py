@@ -8,11 +8,11 @@ from uuid import uuid4
 
 from nextoken.server.completion import Completion
 from nextoken.server.conversation import Conversation
-from nextoken.server.dialects.base import Dialect, Json, encode
+from nextoken.server.dialects.base import Dialect
 from nextoken.server.dialects.openai_fields import Fields
+from nextoken.server.endpoint import Json, encode
 from nextoken.server.events import Event, Usage
-from nextoken.server.guard import error_body
-from nextoken.server.problems import Problem
+from nextoken.server.problems import Problem, error_body
 from nextoken.text import Tokenizer
 
 
@@ -21,9 +21,9 @@ class OpenAI(Dialect):
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Json, served: str) -> None:
+    def __init__(self, body: Json, *names: str) -> None:
         self.id, self.created = f"{self.id_prefix}-{uuid4().hex}", int(time.time())
-        super().__init__(body, served)
+        super().__init__(body, *names)
 
     def body(self, completion: Completion) -> Iterator[bytes]:
         yield encode(self._head(self.body_object, completion))[:-1].encode() + b',"choices":['

@@ -5,9 +5,9 @@ from functools import partial
 from nextoken.chat.reply import Part
 from nextoken.errors import OptionError
 from nextoken.server.conversation import Conversation
-from nextoken.server.dialects.base import Json
 from nextoken.server.dialects.openai import OpenAI, entry
 from nextoken.server.dialects.openai_fields import ChatFields
+from nextoken.server.endpoint import Json
 from nextoken.server.events import Event, Finish, Start
 from nextoken.server.logprobs import Score
 from nextoken.text import Tokenizer

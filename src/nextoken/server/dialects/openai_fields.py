@@ -1,11 +1,12 @@
 """The fields of OpenAI's two completion requests. One that would change the result is honoured or refused."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import Field, create_model
 
 from nextoken.errors import OptionError
 from nextoken.sampling.settings import NUMBERS, number_fields
+from nextoken.server import fields
 
 MAX_CHOICES = 128  # n times the number of prompts
 MAX_TOP_LOGPROBS = 20
@@ -13,20 +14,8 @@ MAX_TOP_LOGPROBS = 20
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
-# These only label a request, or hint at how to speed it up.
-_WITHOUT_EFFECT = {
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-}
-# These are not supported, but clients send their defaults.
-_DEFAULT_ONLY = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium", "functions": []}
 
-
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-
-class StreamOptions(Strict):
+class StreamOptions(fields.Fields):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
@@ -34,9 +23,20 @@ class StreamOptions(Strict):
 _SamplingFields: Any = create_model("SamplingFields", **number_fields())
 
 
-class Fields(Strict, _SamplingFields):  # type: ignore[misc]
+class Fields(fields.Fields, _SamplingFields):  # type: ignore[misc]
     """What the two routes share. Every sampling option is a field, and has no effect unless it is given."""
 
+    IGNORED = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+    DEFAULT_ONLY: ClassVar = {
+        "best_of": 1,
+        "suffix": "",
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "functions": [],
+    }
     RENAMED: ClassVar = {  # the Python API's names for some
         "json_schema": "response_format",
         "ignore_end": "ignore_eos",
@@ -60,23 +60,6 @@ class Fields(Strict, _SamplingFields):  # type: ignore[misc]
     regex: str | None = None
     ignore_eos: bool = False
     cache_salt: str | None = None
-
-    @classmethod
-    def check(cls, body: dict[str, Any]) -> Self:
-        """A field that is null counts as left out."""
-        given = {
-            name: value
-            for name, value in body.items()
-            if value is not None and name not in _WITHOUT_EFFECT and value != _DEFAULT_ONLY.get(name)
-        }
-        try:
-            return cls.model_validate(given)
-        except ValidationError as errors:
-            error = errors.errors(include_url=False, include_input=False)[0]
-        name = ".".join(map(str, error["loc"]))[:80] or "The request"
-        if error["type"] == "extra_forbidden":
-            raise OptionError(f"{name} is not supported. Leave it out.", name)
-        raise OptionError(f"{name} is not valid: {error['msg'].lower()}.", name)
 
     def options(self) -> dict[str, Any]:
         """As the Python API takes them."""

@@ -4,9 +4,9 @@ import codecs
 from functools import partial
 
 from nextoken.server.conversation import Conversation
-from nextoken.server.dialects.base import Json
 from nextoken.server.dialects.openai import OpenAI, entry
 from nextoken.server.dialects.openai_fields import TextFields
+from nextoken.server.endpoint import Json
 from nextoken.server.events import Event, Finish, Start
 from nextoken.server.logprobs import Score
 from nextoken.text import Tokenizer
@@ -16,8 +16,8 @@ class TextCompletions(OpenAI):
     route = "/v1/completions"
     id_prefix, body_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: Json, served: str) -> None:
-        super().__init__(body, served)
+    def __init__(self, body: Json, *names: str) -> None:
+        super().__init__(body, *names)
         self._logprobs: dict[int, _Logprobs] = {}  # for each choice that has started
 
     def read(self, body: Json) -> Conversation:
