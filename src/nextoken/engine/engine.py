@@ -35,7 +35,7 @@ class Engine:
         """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
         self.backend, self.tokenizer, self.context = backend, tokenizer, context
         self.editor = Editor(plan, identity)
-        empty_pool = partial(open_pool, backend, idle_bytes)
+        empty_pool = self._empty_pool = partial(open_pool, backend, idle_bytes)
         logit_rows = max(LOGIT_BYTES // (4 * plan.vocabulary), 16)
         self.scheduler = Scheduler(empty_pool(), backend.chunk, logit_rows)
         self.speculation = Speculation(backend, tokenizer, draft) if speculate else None
@@ -48,6 +48,13 @@ class Engine:
     @property
     def drafters(self) -> list[Drafter]:
         return self.speculation.drafters if self.speculation else []
+
+    def limit_cache(self, size: int) -> None:
+        """Keep the cache within `size` bytes, or else the one page that it needs. Call it before any request."""
+        layout = self.backend.layout
+        if size < sum(blocks.number * blocks.size for blocks in layout.blocks):
+            self.backend.layout = layout.with_budget(max(size, layout.least_bytes))
+            self.scheduler.pool = self._empty_pool()
 
     def submit(self, request: Request) -> Sequence:
         """Queue a request. It makes progress whenever any thread calls `step`."""

@@ -98,6 +98,11 @@ class ThreadPool:
         self.threads = threads
         self._loop = _DispatchLoop(address(Kernel(dispatch.dispatch), isa))
         self._process = 0
+        self._lender: ThreadPool | None = None
+
+    def borrow(self, other: "ThreadPool") -> None:
+        """Run on the workers of a pool of the same size. One thread at a time may then run either."""
+        self._lender = None if other is self else other
 
     def _start(self) -> None:
         """Also after a fork, which leaves the workers behind."""
@@ -115,6 +120,9 @@ class ThreadPool:
 
     def run(self, table: int, first_job: int, stop_job: int, counts: int) -> None:
         """Run jobs of the table at address `table`. `counts` is the address of each domain's number of rows."""
+        if self._lender:
+            self._lender.run(table, first_job, stop_job, counts)
+            return
         if self._process != os.getpid():
             self._start()
         for worker in self._workers:
