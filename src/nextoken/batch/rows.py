@@ -78,14 +78,14 @@ def _start_openai(pending: _Pending, model: Model, job: Job, given: Json) -> Non
     if completion.stream:
         raise OptionError("stream has no meaning in a batch. Leave it out.", "stream")
     dialect.id, dialect.created = f"{kind.id_prefix}-{number}-{pending.key}", 0
-    completion.submit(model.engine)
+    completion.submit()
 
     def result() -> Json:
         body = json.loads(b"".join(dialect.body(completion)))
         del body["usage"]["prompt_tokens_details"]  # what was cached depends on the rows around it
         return {"response": {"status_code": 200, "request_id": body["id"], "body": body}}
 
-    pending.sequences, pending.result = [choice.sequence for choice in completion.choices], result
+    pending.sequences, pending.result = completion.sequences, result
 
 
 def _start_short(pending: _Pending, model: Model, options: Json) -> None:

@@ -13,7 +13,8 @@ from nextoken.errors import NextokenError
 from nextoken.explorer import by_hand, choosing, export, inside, opening, questions, timing
 from nextoken.explorer.lab import Answer, Lab
 from nextoken.model import Model
-from nextoken.server.guard import Guard, error_body
+from nextoken.server.guard import Guard
+from nextoken.server.problems import error_body
 
 ROUTES: dict[str, tuple[type[questions.Question], Callable[[Lab, Any], Answer]]] = {
     "model": (questions.Question, lambda lab, _: opening.describe(lab)),
