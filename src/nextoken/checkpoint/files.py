@@ -115,14 +115,17 @@ def _change_time(descriptor: int) -> float:
     return os.fstat(descriptor).st_ctime
 
 
-def read_config(path: Path, context: int | None = None) -> Config:
+def read_json(path: Path) -> object:
     file = File(path)
     if file.size > LARGEST_JSON:
         raise file.damaged(f"it has {file.size:,} bytes, and the limit for settings is {LARGEST_JSON:,}")
     try:
-        values = json.loads(file.head(file.size))
+        return json.loads(file.head(file.size))
     except (ValueError, RecursionError) as error:
         raise file.damaged(f"it is not JSON ({error})") from error
-    if not isinstance(values, dict):
-        raise file.damaged("it does not hold a JSON object")
+
+
+def read_config(path: Path, context: int | None = None) -> Config:
+    if not isinstance(values := read_json(path), dict):
+        raise File(path).damaged("it does not hold a JSON object")
     return Config(values, str(path), context)

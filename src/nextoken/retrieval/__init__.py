@@ -1,0 +1,1 @@
+"""Embeddings and reranking: texts become ordinary requests to the engine, and their outputs are pooled."""
