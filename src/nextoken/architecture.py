@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid"]
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh"]
+# What a model gives for each token: the next one's logits, its final state, or a cross-encoder's score.
+Task = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Attention:
     out_bias: bool = False
     qk_norm: bool = False  # each head's query and key pass through the model's norm
     gated: bool = False  # a sigmoid of the input scales what the heads return
+    causal: bool = True  # False: a token sees the whole text
 
 
 @dataclass(frozen=True)
@@ -96,3 +99,6 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each sublayer's output
     logit_scale: float = 1.0
+    token_types: int = 0  # rows of a table added to the embedding, which tells the two texts of a pair apart
+    embedding_norm: bool = False
+    task: Task = "generate"

@@ -11,6 +11,7 @@ from typing import Any, Literal, Never, Unpack
 import numpy as np
 
 from nextoken import probes
+from nextoken.architecture import Task
 from nextoken.arrays import Floats
 from nextoken.backends import open_backend, open_draft, quantized_copy
 from nextoken.backends.base import Backend, Progress
@@ -26,6 +27,7 @@ from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.graph.patches import Patches
 from nextoken.probes.prediction import Prediction
 from nextoken.probes.summary import summarise
+from nextoken.retrieval.encoder import Encoder
 from nextoken.sampling import Sampler, log_softmax
 from nextoken.system import memory
 
@@ -33,6 +35,11 @@ Messages = str | Sequence[Mapping[str, Any]]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_PENALTY = 1.1  # the default repetition penalty of chat models and the toy
 IDLE_BYTES = 512 << 20  # what unused prefixes may take, unless the user has sized the cache
+_TASKS: dict[Task, tuple[str, str]] = {  # what such a model is, and an example
+    "generate": ("a language model", DEFAULT_MODEL),
+    "embed": ("an embedding model", "sentence-transformers/all-MiniLM-L6-v2"),
+    "rerank": ("a cross-encoder", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
 
 
 def load(
@@ -73,7 +80,13 @@ def load(
         check_template(chat_template)
 
     checkpoint = open_checkpoint(source, context)
-    context = context or checkpoint.architecture.context
+    context = context or (checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context)
+    if draft is not None:
+        _require(checkpoint, "generate", "take a draft model")
+    if precision == "q4" and checkpoint.pooling:
+        message = f"precision q4 is calibrated on text that a model writes, and {checkpoint.name} writes none. Use q8."
+        raise OptionError(message, "precision")
+    speculate = speculate and not checkpoint.pooling
     tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
     smaller = None if draft is None else _draft_checkpoint(draft, checkpoint)
     runner = open_backend(
@@ -93,8 +106,18 @@ def load(
     return Model(checkpoint, engine)
 
 
+def _require(checkpoint: Checkpoint, task: Task, doing: str) -> None:
+    if (own := checkpoint.architecture.task) != task:
+        (kind, _), (needed, example) = _TASKS[own], _TASKS[task]
+        raise OptionError(
+            f"{checkpoint.name} is {kind}, so it can {own} but cannot {doing}. That needs {needed}, such as {example}.",
+            "model",
+        )
+
+
 def _draft_checkpoint(source: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
     draft = open_checkpoint(source)
+    _require(draft, "generate", "draft")
     ours, theirs = (checkpoint.tokenizer.inner.get_vocab() for checkpoint in (target, draft))
     if differing := ours.items() ^ theirs.items():
         raise OptionError(
@@ -132,8 +155,22 @@ class Model:
         self.checkpoint, self.engine = checkpoint, engine
         self.name, self.architecture = checkpoint.name, checkpoint.architecture
         self.tokenizer, self.context, self.precision = engine.tokenizer, engine.context, engine.backend.precision
+        self.task = self.architecture.task  # "generate", "embed" or "rerank"
         penalised = self.tokenizer.chat_template is not None or self.architecture.family == "toy"
-        self.request = RequestMaker(engine, self.architecture.vocabulary, CHAT_PENALTY if penalised else 1.0)
+        self._maker = RequestMaker(engine, self.architecture.vocabulary, CHAT_PENALTY if penalised else 1.0)
+        self._encoder = checkpoint.pooling and Encoder(checkpoint, engine)
+
+    @property
+    def request(self) -> RequestMaker:
+        """Makes the requests of everything that needs a next token."""
+        _require(self.checkpoint, "generate", "predict a next token")
+        return self._maker
+
+    def encoder(self, task: Literal["embed", "rerank"]) -> Encoder:
+        """Makes the requests of `embed` or of `rerank`."""
+        _require(self.checkpoint, task, task)
+        assert self._encoder
+        return self._encoder
 
     def __repr__(self) -> str:
         return f"<nextoken.Model {self.name}, {self.precision} on {self.engine.backend.name}>"
@@ -191,6 +228,27 @@ class Model:
         """Answer a message or a conversation, piece by piece."""
         chat = self.request.chat(messages, template_arguments, **options)
         return Stream(self.engine, chat.request, chat.reader())
+
+    # Retrieval
+
+    def embed(
+        self,
+        texts: str | Iterable[Prompt],
+        truncate: bool = False,
+        *,
+        prompt_name: str | None = None,
+        patches: Patches | None = None,
+    ) -> Floats:
+        """float32 [texts, width], or [width] for one string. `prompt_name` picks one of the model's own prompts."""
+        listed = [texts] if isinstance(texts, str) else texts
+        vectors = self.encoder("embed").embed(listed, truncate, prompt_name, patches).run(self.engine)
+        return vectors.reshape(-1) if isinstance(texts, str) else vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], truncate: bool = False, *, patches: Patches | None = None
+    ) -> Floats:
+        """float32 [documents]: how well each answers the query, in the order given."""
+        return self.encoder("rerank").rerank(query, documents, truncate, patches).run(self.engine)
 
     # Scoring
 
@@ -261,13 +319,15 @@ class Model:
         With no `taps` it keeps all that fits in `memory_limit` ("1GB"). `logits="last"` leaves out the logits
         before the prompt's last token.
         """
-        request = self.request(prompt, max_tokens=max_tokens, patches=patches, **options)
+        make = self._encoder.reading if self._encoder else self.request
+        request = make(prompt, max_tokens=max_tokens, patches=patches, **options)
         return probes.take_trace(self.checkpoint, self.engine, request, taps, start, logits, memory_limit)
 
     def explain(self, trace: probes.Trace, step: int = 0) -> Prediction:
         """A step of a trace, laid open. Step 0 chooses the token after the prompt."""
         if not isinstance(trace, probes.Trace):
             raise OptionError(f"explain takes a trace, not a {type(trace).__name__}; for a prompt, use predict.")
+        _require(self.checkpoint, "generate", "predict a next token")
         trace.require(self.checkpoint)
         return trace.prediction(self.tokenizer, step)
 
@@ -379,6 +439,7 @@ class Model:
     def _trace_or_reading(self, prompt: Prompt | probes.Trace, patches: Patches | None) -> Request | probes.Trace:
         if not isinstance(prompt, probes.Trace):
             return self._reading(prompt, patches)
+        _require(self.checkpoint, "generate", "predict a next token")
         if patches:
             raise OptionError("A trace has already run, so it takes no patches; give a prompt instead.", "patches")
         return prompt

@@ -24,13 +24,18 @@ _ROLES: dict[str, Role] = {"q": "query", "k": "key", "v": "value", "gate": "gate
 
 
 def forward(model: Architecture) -> Plan:
-    """Token ids → logits [tokens, vocabulary]."""
+    """Token ids → logits [tokens, vocabulary]; or, by the model's task, final states or scores."""
     ops = Recorder()
     x = ops.embed("embed.rows", "embed", model.vocabulary, model.width, by="id")
     x = ops.scale("hook_embed", x, model.embedding_scale, role="embedding")
     if model.positions:
         where = ops.embed("hook_pos_embed", "pos_embed", model.context, model.width, by="position", role="position")
         x = ops.add("embed.placed", x, where)
+    if model.token_types:
+        types = ops.embed("hook_token_type_embed", "type_embed", model.token_types, model.width, by="type")
+        x = ops.add("embed.typed", x, types)
+    if model.embedding_norm:
+        x = ops.norm("ln_embed", x, model.norm)
 
     for layer, spec in enumerate(model.blocks):
         ops.block = layer
@@ -39,8 +44,17 @@ def forward(model: Architecture) -> Plan:
 
     if model.layout != "post":
         x = ops.norm("ln_final", x, model.norm)
+    if model.task != "generate":
+        return ops.plan(output=ops.alias(LOGITS, classifier(ops, model, x) if model.task == "rerank" else x))
     scores = ops.linear("unembed.out", x, "embed" if model.tied else "unembed", (model.vocabulary,), role="head")
     return ops.plan(output=ops.scale(LOGITS, scores, model.logit_scale))
+
+
+def classifier(ops: Recorder, model: Architecture, x: str) -> str:
+    """BERT's pooler, then one output. A pair's score is that of its first token."""
+    x = ops.linear("pooler.out", x, "pooler", (model.width,), bias=True, keep_precision=True)
+    x = ops.activate("pooler.hook_pooler_out", x, "tanh")
+    return ops.linear("classifier.out", x, "classifier", (1,), bias=True, keep_precision=True)
 
 
 def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -> str:
@@ -82,7 +96,7 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
 
 
 def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x: str) -> str:
-    """Causal self-attention: each query weighs the values of the positions so far, by its product with their keys."""
+    """Self-attention: each query weighs the values of the positions that it sees, by its product with their keys."""
     at = f"blocks.{layer}.attn"
 
     def project(letter: str, heads: int) -> str:  # [tokens, heads, head width]

@@ -36,6 +36,7 @@ class Segment:
     # In a draft tree, each id after the first follows the id with this index. Id `i` is cached in slot `start + i`.
     parents: Sequence[int] = ()
     metric: Metric | None = None  # what a backward pass differentiates
+    pair_start: int = 0  # the token type is 1 from this position on; with 0, it is 0 throughout
 
     @property
     def stop(self) -> int:
@@ -46,6 +47,10 @@ class Segment:
         if self.parents:
             return np.array([self.start - 1 + ancestors.bit_count() for ancestors in self.ancestors])
         return np.arange(self.start, self.stop)
+
+    @property
+    def types(self) -> Ints:
+        return (self.positions >= (self.pair_start or self.stop)).astype(int)
 
     @property
     def ancestors(self) -> list[int]:

@@ -30,6 +30,7 @@ def sigmoid(x: Array) -> Array:
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
+    "tanh": np.tanh,
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
@@ -41,10 +42,10 @@ def centred(x: Array, norm: Norm) -> Array:
 
 
 def visible(attention: Attention, segment: Segment) -> Array:
-    """The causal mask: [tokens, slots so far]. In a draft tree, a token sees only its own branch."""
+    """The attention mask: [tokens, slots so far]. In a draft tree, a token sees only its own branch."""
     positions = segment.positions
     distance = positions[:, None] - np.concatenate([np.arange(segment.start), positions])
-    mask: Array = (distance >= 0) & (distance < (attention.window or segment.stop))
+    mask: Array = ((distance >= 0) | (not attention.causal)) & (distance < (attention.window or segment.stop))
     if segment.parents:
         mask[:, segment.start :] &= np.array(segment.ancestors)[:, None] >> np.arange(len(positions)) & 1 == 1
     return mask
@@ -116,7 +117,8 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
 
     match op:
         case ops.Embed():
-            y = backend.weight(op.table)[np.asarray(segment.ids) if op.by == "id" else segment.positions]
+            rows = {"id": np.asarray(segment.ids), "position": segment.positions, "type": segment.types}
+            y = backend.weight(op.table)[rows[op.by]]
         case ops.NormScale(norm=norm):
             variance = np.square(centred(x, norm)).mean(-1, keepdims=True)
             y = np.sqrt(variance) + norm.epsilon if norm.epsilon_outside else np.sqrt(variance + norm.epsilon)

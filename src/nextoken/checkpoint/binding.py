@@ -22,7 +22,7 @@ from nextoken.transformer import forward
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _ADAPTER = re.compile(r"^base_model\.|\.(lora_|base_layer\.)")
 # What older libraries saved beside the weights. The config determines each.
-_BUFFER = re.compile(r"\.(rotary_emb\.\w+|(attn|attention)\.(masked_)?bias|_extra_state)$")
+_BUFFER = re.compile(r"\.(rotary_emb\.\w+|(attn|attention)\.(masked_)?bias|_extra_state|(position|token_type)_ids)$")
 
 
 def bind(
@@ -44,7 +44,9 @@ def bind(
     plan = forward(model)
     heads = {name: op.shape[0] for op in plan.ops if isinstance(op, Linear) for name in (op.weight, op.bias) if name}
     needed = sources(plan, table)
-    _refuse_unused({name: entry for name, entry in entries.items() if name not in needed}, layouts.values(), spares)
+    # A model that does not generate may have been saved with heads that it has no use for.
+    used = layouts.values() if plan.head else [layout for layout, _ in needed.values()]
+    _refuse_unused({name: entry for name, entry in entries.items() if name not in needed}, used, spares)
     tensors: dict[str, Tensor] = {}
     for name, (layout, members) in needed.items():
         if name not in entries:

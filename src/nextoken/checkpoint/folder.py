@@ -13,6 +13,7 @@ from nextoken.checkpoint.binding import bind
 from nextoken.checkpoint.experts import unstacked
 from nextoken.checkpoint.files import LARGEST_JSON, File, read_config
 from nextoken.checkpoint.opened import Checkpoint, check_context
+from nextoken.checkpoint.pooling import Pooling, read_pooling
 from nextoken.checkpoint.stored import FLOATS, Entry
 from nextoken.errors import CheckpointError
 from nextoken.families.family import Family
@@ -25,7 +26,7 @@ MOST_TENSORS = 1 << 18  # with each expert's counted apart
 
 
 def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
-    family, model, tokenizer = read_settings(folder, name, context)
+    family, model, tokenizer, pooling = read_settings(folder, name, context)
     entries = _tensors(weight_files(folder), family)
     if not entries:
         raise CheckpointError(
@@ -39,10 +40,12 @@ def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
             f"{name} has one set of weights in {WEIGHTS} and another in the shards that {INDEX} lists. "
             "Remove whichever of those two files is out of date."
         )
-    return Checkpoint(name, *bind(model, family.tensors, entries, name), tokenizer)
+    return Checkpoint(name, *bind(model, family.tensors, entries, name), tokenizer, pooling)
 
 
-def read_settings(folder: Path, name: str, context: int | None) -> tuple[Family, Architecture, Tokenizer]:
+def read_settings(
+    folder: Path, name: str, context: int | None
+) -> tuple[Family, Architecture, Tokenizer, Pooling | None]:
     """All that can be read, and refused, without the weights."""
     if (folder / ADAPTER).exists():
         raise CheckpointError(
@@ -70,7 +73,8 @@ def read_settings(folder: Path, name: str, context: int | None) -> tuple[Family,
     tokenizer = Tokenizer.from_folder(
         folder, start_id=next(iter(ids("bos_token_id")), None), end_ids=tuple(dict.fromkeys(ids("eos_token_id")))
     )
-    return family, model, tokenizer
+    model, pooling = read_pooling(folder, config, model, tokenizer)
+    return family, model, tokenizer, pooling
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from nextoken.checkpoint import gguf_names
+from nextoken.checkpoint import gguf_names, pooling
+from nextoken.checkpoint.files import read_config
 from nextoken.checkpoint.folder import ADAPTER, CONFIG, GENERATION, INDEX, WEIGHTS, read_settings, weight_files
 from nextoken.errors import CheckpointError, NextokenError
 from nextoken.text import files as text_files
@@ -20,7 +21,7 @@ _ID = re.compile(
     r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w-]*([./]\w[\w-]*)*))?(:(?P<quant>\w[\w.-]*))?", re.A
 )
 _SETTINGS = (CONFIG, GENERATION, ADAPTER)
-_SMALL_FILES = (*_SETTINGS, INDEX, *text_files.FILES)
+_SMALL_FILES = (*_SETTINGS, INDEX, *text_files.FILES, *pooling.FILES)
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 
 
@@ -183,7 +184,10 @@ def _opens(snapshot: Path) -> bool:
 def _lacking(snapshot: Path) -> list[str]:
     """The small files that would be read, that are not cached, and that the repository may have."""
     listed = _listed(snapshot)
-    missing = [name for name in (*_SETTINGS, *text_files.files_read(snapshot)) if not (snapshot / name).exists()]
+    # With no list of the repository's files, the hub is not asked about pooling for a model that shows no sign of it.
+    pools = listed or (snapshot / pooling.MODULES).exists() or read_config(snapshot / CONFIG).has("type_vocab_size")
+    read = (*_SETTINGS, *text_files.files_read(snapshot), *(pooling.FILES if pools else ()))
+    missing = [name for name in read if not (snapshot / name).exists()]
     return [name for name in missing if (name in listed if listed else not _absent(snapshot, name).exists())]
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from nextoken.architecture import Architecture
 from nextoken.checkpoint import digests
+from nextoken.checkpoint.pooling import Pooling
 from nextoken.errors import OptionError
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
@@ -20,11 +21,13 @@ class Checkpoint:
     plan: Plan
     weights: Weights
     tokenizer: Tokenizer
+    pooling: Pooling | None = None  # of a model that embeds or reranks
 
     @cached_property
     def identity(self) -> str:
         """16 hex digits that follow the weights, the architecture and the tokenizer, and not where they are kept."""
-        return digests.digest(self.network_identity, digests.of_tokenizer(self.tokenizer))
+        pooling = [self.pooling] if self.pooling else []
+        return digests.digest(self.network_identity, digests.of_tokenizer(self.tokenizer), *pooling)
 
     @cached_property
     def network_identity(self) -> str:

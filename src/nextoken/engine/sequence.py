@@ -51,7 +51,7 @@ class Sequence:
     def __init__(self, request: Request, edits: Edits, tokenizer: Tokenizer, context: int) -> None:
         self.request, self._edits = request, edits
         self.caller = request.caller or Caller()
-        self.taps_from = 0 if edits.called else request.taps_from  # a Python patch sees its prompt whole
+        self.taps_from = 0 if edits.whole else request.taps_from
         self.tokens = list(request.prompt)
         self.guard = Guard(self.tokens, tokenizer, request.turn_end) if request.guarded else None
         self.limit = request.reach(context)
@@ -88,6 +88,8 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many positions may come from the prefix cache, since nothing is wanted of them."""
+        if self._edits.bidirectional:
+            return 0
         skippable = min(self.logits_from, self.taps_from) if self.request.taps else self.logits_from
         return min(skippable, self.request.patches_from) if self.request.patches else skippable
 

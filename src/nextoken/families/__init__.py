@@ -1,13 +1,28 @@
 """One short file for each kind of model: its settings as an `Architecture`, and the names of its tensors."""
 
 from nextoken.architecture import Architecture
-from nextoken.families import gemma3, gpt2, granite, lfm2, llama, mistral, neox, phi3, qwen, qwen3_5, qwen_moe, smollm3
+from nextoken.families import (
+    bert,
+    gemma3,
+    gpt2,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    neox,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen_moe,
+    smollm3,
+)
 from nextoken.families.config import Config
 from nextoken.families.family import Family
 
 FAMILIES = {
     family.model_type: family
     for family in (
+        bert.BERT,
         gemma3.GEMMA3,
         gemma3.GEMMA3_TEXT,
         gpt2.GPT2,

@@ -29,6 +29,12 @@ class Edits:
     start_at: str | None = None  # a value given whole by an `AffinePatch`'s `add`; nothing before it runs
     stop_at: str | None = None  # a value, not a grid, that is the output in place of the model's own
     taps_from: int = 0  # the taps' earlier rows are not kept, nor formed if avoidable
+    bidirectional: bool = False
+
+    @property
+    def whole(self) -> bool:
+        """The prompt must run in one step, since a Python patch or attention looks at later tokens."""
+        return self.bidirectional or bool(self.called)
 
     @cached_property
     def gradients(self) -> tuple[str, ...]:
@@ -78,7 +84,7 @@ class Editor:
         called = frozenset(name for name, patch in patches.items() if not isinstance(patch, AffinePatch))
         # Feeding such a value back changes the arithmetic for a whole step.
         unfused = frozenset(name for name in patches if name not in self._plan.named)
-        return Edits(taps, called, unfused - called, start_at, stop_at)
+        return Edits(taps, called, unfused - called, start_at, stop_at, bidirectional=self._plan.bidirectional)
 
     def prepare(self, edits: Edits, patched: frozenset[str] = frozenset()) -> Plan:
         """The plan for a step whose sequences have `edits`, and between them patch the values in `patched`."""

@@ -17,6 +17,7 @@ Role = Literal[
     "head",  # the projection to the vocabulary
     "embedding", "position", "mixer_update", "mlp_update",  # what is added to the residual stream
 ]  # fmt: skip
+Lookup = Literal["id", "position", "type"]
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ class Op:
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """One row of a table for each token, chosen by its id or by its position."""
+    """One row of a table for each token, chosen by its id, its position or its token type."""
 
     table: str
-    by: Literal["id", "position"]
+    by: Lookup
 
     skips_rows = False
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import xxhash
 
 from nextoken.graph.backward_ops import PickBackward
-from nextoken.graph.ops import Alias, Embed, Linear, Op, Pick
+from nextoken.graph.ops import Alias, CacheOp, Embed, Linear, Op, Pick
 
 LOGITS = "logits"
 
@@ -35,6 +35,11 @@ class Plan:
     def vocabulary(self) -> int:
         """How many token ids there are. Ask the model's own plan: one that starts at an activation reads no ids."""
         return next(self.weights[op.table][0] for op in self.ops if isinstance(op, Embed) and op.by == "id")
+
+    @cached_property
+    def bidirectional(self) -> bool:
+        """Whether a token sees later ones, so that a text must run whole."""
+        return any(isinstance(op, CacheOp) and not op.attention.causal for op in self.ops)
 
     @cached_property
     def named(self) -> Mapping[str, Op]:

@@ -21,9 +21,7 @@ class Recorder:
     def plan(self, output: str = LOGITS) -> Plan:
         return Plan(tuple(self._ops.values()), self._weights, output=output)
 
-    def embed(
-        self, name: str, table: str, rows: int, width: int, by: Literal["id", "position"], role: Role | None = None
-    ) -> str:
+    def embed(self, name: str, table: str, rows: int, width: int, by: ops.Lookup, role: Role | None = None) -> str:
         return self._record(ops.Embed(name, (), (width,), self._weight(table, rows, width), by, role=role))
 
     def norm(self, place: str, x: str, norm: Norm) -> str:

@@ -50,7 +50,7 @@ def choose_formats(plan: Plan, weights: Weights, precision: str) -> dict[str, Fo
         stored = weights.tensors[name].stored
         if isinstance(stored, Grid) and precision == "exact":
             formats[name] = Format("float32")
-        elif keep or name in keep_precision or tables.get(name) == "position":
+        elif keep or name in keep_precision or tables.get(name) in ("position", "type"):
             formats[name] = Format(stored)
         else:
             formats[name] = _rotated(max(BITS[precision], HEAD_BITS if _is_head(plan, name) else 0))

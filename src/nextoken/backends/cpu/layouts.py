@@ -167,6 +167,6 @@ class HeadCache:
 
 # Each step describes its tokens and its attention work in tables of 64-bit words.
 # In a draft tree, bit i of `ancestors` is set if the token in slot `root` + i is one, or is the token itself.
-TOKEN_FIELDS = ("id", "position", "slot", "root", "ancestors", "pages", "first_partial", "partials")
-SPAN_FIELDS = ("token", "tokens", "first_partition", "stop_partition", "partial")
+TOKEN_FIELDS = ("id", "position", "slot", "root", "ancestors", "pages", "first_partial", "partials", "type")
+SPAN_FIELDS = ("token", "tokens", "first_partition", "stop_partition", "partial", "length")  # of the sequence
 SEQUENCE_FIELDS = ("token", "start", "stop", "certain", "state")  # draft tokens start at position `certain`

@@ -16,7 +16,8 @@ _INSTALL = "needs torch and triton; in the checkout, pip install '.[gpu]'"
 
 
 def unsupported(plan: Plan) -> list[str]:
-    return [name for kind, name in _UNSUPPORTED.items() if any(isinstance(op, kind) for op in plan.ops)]
+    kinds = [name for kind, name in _UNSUPPORTED.items() if any(isinstance(op, kind) for op in plan.ops)]
+    return kinds + ["bidirectional attention"] * plan.bidirectional
 
 
 def why_not_chosen(plan: Plan) -> str:

@@ -137,7 +137,7 @@ class Lowering(Builder):
             *(self.tokens, Use(self.tables.spans, "pointer"), *self.pages(op)),
             *(spec.kv_heads, spec.window or attention.NO_WINDOW, float(spec.scale)),
         )
-        kernel = attention.attend(head, spec.heads // spec.kv_heads)
+        kernel = attention.attend(head, spec.heads // spec.kv_heads, spec.causal)
         self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(kv_writes)), Domain.SPANS)
         out = self.result(op)
         call = Call(

@@ -227,7 +227,7 @@ def _sees(node: Record, slot: Value, window: Value) -> Value:
 
 
 @kernel
-def attend(tile: Tile, head: HeadCache, group: int) -> None:
+def attend(tile: Tile, head: HeadCache, group: int, causal: bool = True) -> None:
     """The tile's row is a span of tokens and partitions; its column is a key/value head, shared by `group` queries."""
     partials, q, workspace = tile.buffer(), tile.buffer(), tile.buffer().start
     tokens, work, pages = tile.pointer(), span(tile.pointer(), tile.row), Pages(tile, head)
@@ -265,7 +265,7 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
 
         def visible(row: Value, field: str = "position") -> tuple[Value, Value]:
             """The positions that a row sees, counted from the start of the partition."""
-            after = node(row)[field] + 1 - base
+            after = (node(row)[field] + 1 if causal else work["length"]) - base
             return maximum(after - window, 0), minimum(after, PARTITION)
 
         def block(at: Operand, part: int, which: Value = kv_head) -> Value:
@@ -316,7 +316,7 @@ def attend(tile: Tile, head: HeadCache, group: int) -> None:
             with loop(0, count) as r:
                 row_max, row_sum, unit = (results.at(r * 16 + 4 * i).load(F32).splat() for i in range(3))
                 own = sums.at(r * (4 * head.padded))
-                if not head.integers:
+                if causal and not head.integers:
                     with when(_holds_nan(own, 4 * head.padded)):  # sum again, over just the positions that it sees
                         _clear(own, 4 * head.padded)
                         with (

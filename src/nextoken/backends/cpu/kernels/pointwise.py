@@ -27,6 +27,7 @@ _TANH = -2 * LOG2_E * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is the sigmoid 
 ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: maximum(x, 0.0),
     "sigmoid": lambda x: _gated(floats(1), x * -LOG2_E),
+    "tanh": lambda x: _gated(floats(2), x * (-2 * LOG2_E)) - 1.0,
     "silu": lambda x: _gated(x, x * -LOG2_E),
     "gelu": lambda x: x * normal_cdf(x),
     "gelu_tanh": lambda x: _gated(x, x * fma(x * x, _TANH * 0.044715, _TANH)),

@@ -19,22 +19,23 @@ class BatchTables:
             ids, start, stop = segment.ids, segment.start, segment.stop
             count = len(ids)
             sequences += first, start, stop, stop - segment.draft_tokens, *(segment.blocks[Kind.STATES] or (0,))
-            splits = ceil_div(stop, PARTITION) if count <= SPLIT_KV_TOKENS else 1
+            partitions, second = ceil_div(stop, PARTITION), segment.pair_start or stop
+            splits = partitions if count <= SPLIT_KV_TOKENS else 1
             if segment.parents:
                 for index, (token, ancestors) in enumerate(zip(ids, segment.ancestors, strict=True)):
-                    position = start + ancestors.bit_count() - 1
-                    tokens += token, position, start + index, start, ancestors, table, partial + index * splits, splits
+                    position, own = start + ancestors.bit_count() - 1, partial + index * splits
+                    tokens += token, position, start + index, start, ancestors, table, own, splits, 0
             else:
                 for index, token in enumerate(ids):
                     slot = start + index
-                    tokens += token, slot, slot, slot, 1, table, partial + index * splits, splits
+                    tokens += token, slot, slot, slot, 1, table, partial + index * splits, splits, slot >= second
             for index in range(0, count, span):
-                size = min(span, count - index)
+                size, own = min(span, count - index), partial + index * splits
                 if splits == 1:
-                    spans += first + index, size, 0, ceil_div(start + index + size, PARTITION), partial + index
+                    spans += first + index, size, 0, partitions, own, stop
                 else:
                     for partition in range(splits):
-                        spans += first + index, size, partition, partition + 1, partial + index * splits + partition
+                        spans += first + index, size, partition, partition + 1, own + partition, stop
             partial += count * splits
         self.tables = tokens, batch.picked, spans, pages, window_pages, sequences
         # In the order of `jobs.Domain`.
