@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.families import CASES
 from support.tiny import SIZES, write_tiny
 
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
@@ -39,6 +40,10 @@ KINDS = {
     "delta and experts": ("qwen3_5_moe_text", {**DELTA, **EXPERTS, **WIDE}),
     "some windows": ("gemma3_text", WINDOWS),
     "all windows": ("mistral", {"sliding_window": 20}),
+    "capped scores": CASES["gemma2"],
+    "shared keys": CASES["gemma4"],
+    "stretched queries": CASES["ministral3"],
+    "whole norms": CASES["olmo2"],
 }
 
 

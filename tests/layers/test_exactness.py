@@ -1,5 +1,7 @@
 """On the cpu, with state, windows or experts too, how a sequence is run changes no bit of its logits."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from support.tiny import assert_close, random_ids
@@ -37,7 +39,7 @@ class NoisyOracle:
 
     def propose(self, batch, pool):
         (sequence, count), length, draw = batch[0], len(batch[0][0].tokens), self._random.integers
-        room = self._backend.tree_room(length - 1)
+        room = self._backend.tree_room(length - 1) if count == 1 else 0  # only a chain can follow a prompt
         size = min(draw(room or 12), sequence.limit - 1 - length)
         if sequence.computed + count < length or not pool.grow(sequence.table, length + size):
             return {}
@@ -52,8 +54,14 @@ class NoisyOracle:
         pass
 
 
-@pytest.mark.parametrize("precision", ["exact", "q8", "q4"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [
+        *product(KINDS, ["exact", "q8", "q4"]),
+        *product(["capped scores", "shared keys"], ["exact", "q8"]),
+        *product(["stretched queries", "whole norms"], ["exact"]),
+    ],
+)
 def test_every_way_of_running_gives_the_same_bits(tiny, kind, precision):
     def load(threads=2, speculate=False, **options):
         return nextoken.load(tiny(kind), precision, "cpu", threads, speculate=speculate, **options)

@@ -33,6 +33,9 @@ class Config:
     def number(self, key: str, fallback: float | None = None, above: float = 0) -> float:
         return float(self._read(key, fallback, f"a number above {above:g}", lambda value: _is_number(value, above)))
 
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.has(key) else None
+
     def flag(self, key: str, fallback: bool = False) -> bool:
         return bool(self._read(key, fallback, "true or false", lambda value: value in (True, False)))
 

@@ -9,6 +9,7 @@ from nextoken.families import rope
 from nextoken.families.config import MOST_LAYERS, WIDEST_HEAD, Config
 
 LONGEST_FILTER = 16  # positions that a convolution may see
+MULTIMODAL_PREFIXES = ("language_model.model.", "model.language_model.", "language_model.")
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
     "silu": "silu",

@@ -1,5 +1,6 @@
 """Rotary settings, in either of the forms that transformers writes, to a `Rotary`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -20,16 +21,26 @@ def settings(config: Config) -> Config:
     return replace(rope, values={**implied, **beside, **rope.values, **overriding})
 
 
+def by_layer_type(config: Config, local_base: float) -> tuple[Config, Config]:
+    """Full layers' settings, then sliding layers'. `rope_parameters` has a section for each; `rope_scaling` is only
+    for the full ones."""
+    full, sliding = (config.section("rope_parameters").section(f"{kind}_attention") for kind in ("full", "sliding"))
+    far = config.changed(rope_parameters={**full.values, **config.section("rope_scaling").values}, rope_scaling=None)
+    near = config.changed(rope_parameters=sliding.values, rope_scaling=None, rope_theta=local_base)
+    return settings(far), settings(near)
+
+
 def read(rope: Config, head_width: int, partial: bool = False) -> Rotary:
     """With `partial`, the family lets `partial_rotary_factor` leave part of each head unturned."""
     rope.refuse("full_attention", "sliding_attention")  # sections by layer type, in a family that has none
-    share = rope.number("partial_rotary_factor", 1.0)
+    kind = rope.choice("rope_type", _KINDS)
+    share = 1.0 if kind is _proportional else rope.number("partial_rotary_factor", 1.0)
     if share > 1 or (share < 1 and not partial):
         rope.refuse("partial_rotary_factor")
     width = int(head_width * share)
     if width < 2 or width % 2:
         raise rope.error(f"rotary positions turn pairs of dimensions, but each head has {width} to turn")
-    return rope.choice("rope_type", _KINDS)(rope, rope.number("rope_theta", 10_000.0, above=1), width)
+    return kind(rope, rope.number("rope_theta", 10_000.0, above=1), width)
 
 
 def context(rope: Config) -> int:
@@ -49,6 +60,15 @@ def _default(rope: Config, base: float, width: int) -> Rotary:
 
 def _linear(rope: Config, base: float, width: int) -> Rotary:
     return scaled(geometric(base, width), rope.number("factor"))
+
+
+def _proportional(rope: Config, base: float, width: int) -> Rotary:
+    """Frequencies are as for the whole head, but only a share of the pairs turn."""
+    turning = int(rope.number("partial_rotary_factor", 1.0) * width // 2)
+    if turning > width // 2:
+        rope.refuse("partial_rotary_factor")
+    factor = rope.number("factor", 1.0)
+    return scaled(geometric(base, width), [factor if pair < turning else math.inf for pair in range(width // 2)])
 
 
 def _llama3(rope: Config, base: float, width: int) -> Rotary:
@@ -87,6 +107,7 @@ _KINDS: dict[str, Callable[[Config, float, int], Rotary]] = {
     "default": _default,
     "dynamic": _default,  # it differs only past max_position_embeddings, where the context ends
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

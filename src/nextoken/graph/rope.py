@@ -13,7 +13,9 @@ def angles(rotary: Rotary, positions: Ints) -> tuple[Floats, Floats]:
     """Cosines and sines, each [positions, pairs]."""
     # Models are trained on angles rounded to float32, so the product is rounded the same way here.
     turns = (positions.astype(np.float32)[:, None] * np.array(rotary.frequencies, np.float32)).astype(np.float64)
-    return (np.cos(turns) * rotary.gain).astype(np.float32), (np.sin(turns) * rotary.gain).astype(np.float32)
+    rate, period = rotary.growth or (0, 1)
+    gain = rotary.gain * (1 + rate * np.log1p(positions[:, None] // period))
+    return (np.cos(turns) * gain).astype(np.float32), (np.sin(turns) * gain).astype(np.float32)
 
 
 def geometric(base: float, width: int) -> Rotary:

@@ -77,9 +77,9 @@ class Calibration:
         with np.errstate(all="ignore"):  # a NaN is reported where a token is chosen
             texts = self._sample_texts()
             runner, every = self._model.runner(READ_TOGETHER, self._length), list(stages(self._plan))
-            stream: list[Floats] = []  # the residual stream of each text
+            carried: dict[str, dict[int, Floats]] = {}  # by name, then by text
             for done, stage in enumerate(every):
-                self._calibrate(stage, runner, texts, stream, partial(self._report, done, len(every)))
+                self._calibrate(stage, runner, texts, carried, partial(self._report, done, len(every)))
             self._report(len(every), len(every))
 
     def _report(self, done: int, total: int, _tasks: int = 0) -> None:
@@ -104,19 +104,29 @@ class Calibration:
         return texts
 
     def _calibrate(
-        self, stage: Stage, runner: Runner, texts: Ints, stream: list[Floats], tick: Callable[[int], None]
+        self,
+        stage: Stage,
+        runner: Runner,
+        texts: Ints,
+        carried: dict[str, dict[int, Floats]],
+        tick: Callable[[int], None],
     ) -> None:
-        """Move the stream through a stage, then quantize the stage's matrices for the inputs that they met."""
+        """Move the carried values through a stage, then quantize its matrices for the inputs that they met."""
         readers = self._readers(stage)
         hessians = {value: Hessian(self._plan.named[value].width, self._kernels) for value in readers}
-        onward = [] if stage.exit == self._plan.output else [stage.exit]
+        onward = [name for name in stage.carried if name not in carried]
         if not (readers or onward):
             return
         plan = stage.plan(self._plan, [*readers, *onward])
         for first in range(0, len(texts), READ_TOGETHER):
-            some = slice(first, first + READ_TOGETHER)
-            tapped = runner.taps(plan, texts[some], {stage.entry.name: stream[some]} if stage.entry else {})
-            stream[some] = [taps[name] for taps in tapped for name in onward] or stream[some]
+            some = range(len(texts))[first : first + READ_TOGETHER]
+            given = {entry.name: [carried[entry.name][text] for text in some] for entry in stage.entries}
+            tapped = runner.taps(plan, texts[some], given)
+            for text, taps in zip(some, tapped, strict=True):
+                for name in given.keys() - stage.carried:
+                    del carried[name][text]
+                for name in onward:
+                    carried.setdefault(name, {})[text] = taps[name]
             for value, hessian in hessians.items():
                 run_tasks(hessian.add(np.concatenate([taps[value] for taps in tapped])), self._threads, tick)
         for value, names in readers.items():

@@ -138,7 +138,8 @@ def _head(model: Model, run: Trace, step: Prediction) -> None:
     tied = " The head is the embedding table itself." * shape.tied
     gain = " (after the final norm's gain)" * ("ln_final.w" in model.weights)
     scale = f", times {shape.logit_scale:g}" * (shape.logit_scale != 1)
-    write(f"A token's logit is its row · the hidden state{gain}{scale}.{tied}\n\n")
+    cap = f", then squeezed to within ±{shape.logit_cap:g} by a tanh" if shape.logit_cap else ""
+    write(f"A token's logit is its row · the hidden state{gain}{scale}{cap}.{tied}\n\n")
     shown = _shown(step)
     width = max(len(quoted(model.tokenizer.token_text(token))) for token in shown)
     for token in shown:

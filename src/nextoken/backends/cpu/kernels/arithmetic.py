@@ -74,6 +74,13 @@ _EXP2 = {  # least-squares fits of (2^r − 1) / r on [−½, ½]
 }
 
 
+def tanh(x: Value) -> Value:
+    """Near 0, where the quotient would lose digits, it is the Taylor series."""
+    square = x * x
+    series = x * reduce(lambda sum, c: fma(sum, square, c), (-17 / 315, 2 / 15, -1 / 3, 1.0), floats(62 / 2835))
+    return select(square < 1 / 16, series, 1.0 - 2.0 / (exp2(x * (2 * LOG2_E)) + 1.0))
+
+
 def widen_half(bits: Value) -> Value:
     """16 float16, given as integers."""
     if not isa().plain:
