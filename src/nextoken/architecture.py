@@ -24,6 +24,7 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # radians per position, one for each pair
     gain: float = 1.0  # some long-context scalings also stretch the turned vector
+    growth: tuple[float, int] | None = None  # (β, n): queries are stretched by 1 + β · ln(1 + position // n)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Attention:
     qk_norm: bool = False  # each head's query and key pass through the model's norm
     gated: bool = False  # a sigmoid of the input scales what the heads return
     causal: bool = True  # False: a token sees the whole text
+    qk_norm_whole: bool = False  # that norm takes all of a token's heads together
+    value_norm: bool = False  # each head's value passes through the model's norm, with no gain
+    values_from_keys: bool = False  # one projection makes both
+    score_cap: float | None = None  # a scaled score s becomes cap · tanh(s / cap)
+    kv_layer: int | None = None  # it has no keys and values of its own, and reads this earlier layer's
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,15 @@ class Experts:
 class Block:
     mixer: Attention | ShortConvolution | GatedDelta  # moves information between positions
     mlp: FeedForward | Experts  # works on each position alone
+    scaled: bool = False  # a learned factor multiplies the stream that leaves the block
+
+
+@dataclass(frozen=True)
+class LayerEmbeddings:
+    """Each block has a narrow embedding of its own for every token, which it gates and adds to the stream."""
+
+    width: int
+    activation: Activation  # of the gate
 
 
 @dataclass(frozen=True)
@@ -93,7 +108,8 @@ class Architecture:
     norm: Norm
     # "pre": norm, sublayer, add. "post": sublayer, add, norm, and no final norm.
     # "sandwich": as "pre", and each sublayer's output is normed too. "parallel": both sublayers read the block's input.
-    layout: Literal["pre", "post", "sandwich", "parallel"] = "pre"
+    # "reordered": sublayer, norm, add.
+    layout: Literal["pre", "post", "sandwich", "parallel", "reordered"] = "pre"
     positions: Literal["learned", "sinusoidal"] | None = None  # a table added to the embedding
     tied: bool = False  # the head is the embedding
     embedding_scale: float = 1.0
@@ -102,3 +118,5 @@ class Architecture:
     token_types: int = 0  # rows of a table added to the embedding, which tells the two texts of a pair apart
     embedding_norm: bool = False
     task: Task = "generate"
+    logit_cap: float | None = None  # a scaled logit s becomes cap · tanh(s / cap)
+    layer_embeddings: LayerEmbeddings | None = None

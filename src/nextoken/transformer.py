@@ -13,6 +13,7 @@ from nextoken.architecture import (
     Experts,
     FeedForward,
     GatedDelta,
+    LayerEmbeddings,
     Norm,
     ShortConvolution,
 )
@@ -37,9 +38,10 @@ def forward(model: Architecture) -> Plan:
     if model.embedding_norm:
         x = ops.norm("ln_embed", x, model.norm)
 
+    own = layer_embeddings(ops, model, model.layer_embeddings, x) if model.layer_embeddings else None
     for layer, spec in enumerate(model.blocks):
         ops.block = layer
-        x = block(ops, model, spec, layer, x)
+        x = block(ops, model, spec, layer, x, own)
     ops.block = None
 
     if model.layout != "post":
@@ -47,7 +49,9 @@ def forward(model: Architecture) -> Plan:
     if model.task != "generate":
         return ops.plan(output=ops.alias(LOGITS, classifier(ops, model, x) if model.task == "rerank" else x))
     scores = ops.linear("unembed.out", x, "embed" if model.tied else "unembed", (model.vocabulary,), role="head")
-    return ops.plan(output=ops.scale(LOGITS, scores, model.logit_scale))
+    if cap := model.logit_cap:
+        scores = ops.activate("unembed.capped", ops.scale("unembed.scaled", scores, model.logit_scale / cap), "tanh")
+    return ops.plan(output=ops.scale(LOGITS, scores, cap or model.logit_scale))
 
 
 def classifier(ops: Recorder, model: Architecture, x: str) -> str:
@@ -57,21 +61,19 @@ def classifier(ops: Recorder, model: Architecture, x: str) -> str:
     return ops.linear("classifier.out", x, "classifier", (1,), bias=True, keep_precision=True)
 
 
-def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -> str:
+def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str, embeddings: str | None) -> str:
     """Two sublayers, each of which reads the residual stream and adds to it."""
     at = f"blocks.{layer}"
 
     def read(norm: str, stream: str) -> str:
-        return stream if model.layout == "post" else ops.norm(f"{at}.{norm}", stream, model.norm)
+        return stream if model.layout in ("post", "reordered") else ops.norm(f"{at}.{norm}", stream, model.norm)
 
-    def write(norm: str, name: str, role: Role, update: str, stream: str, result: str) -> str:
-        if model.layout == "sandwich":
+    def write(norm: str, name: str, role: Role, update: str, stream: str) -> str:
+        if model.layout in ("sandwich", "reordered"):
             update = ops.norm(f"{at}.{norm}_post", update, model.norm)
         update = ops.scale(f"{at}.{name}", update, model.residual_scale, role)
         stream = ops.add(f"{at}.{norm}_sum", stream, update)
-        if model.layout == "post":
-            stream = ops.norm(f"{at}.{norm}", stream, model.norm)
-        return ops.alias(f"{at}.{result}", stream)
+        return ops.norm(f"{at}.{norm}", stream, model.norm) if model.layout == "post" else stream
 
     def mixer(y: str) -> str:
         match spec.mixer:
@@ -89,10 +91,13 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str) -
 
     parallel = model.layout == "parallel"
     before = ops.alias(f"{at}.hook_resid_pre", x)
-    mixed = mixer(read("ln1", before))
-    middle = write("ln1", "hook_attn_out", "mixer_update", mixed, before, "resid_sum" if parallel else "hook_resid_mid")
-    update = mlp(read("ln2", before if parallel else middle))
-    return write("ln2", "hook_mlp_out", "mlp_update", update, middle, "hook_resid_post")
+    x = write("ln1", "hook_attn_out", "mixer_update", mixer(read("ln1", before)), before)
+    x = ops.alias(f"{at}.resid_sum" if parallel else f"{at}.hook_resid_mid", x)
+    x = write("ln2", "hook_mlp_out", "mlp_update", mlp(read("ln2", before if parallel else x)), x)
+    if model.layer_embeddings and embeddings:
+        update = gated_embedding(ops, model, model.layer_embeddings, layer, x, embeddings)
+        x = write("ln3", "hook_layer_embed", "layer_embedding", update, x)
+    return ops.alias(f"{at}.hook_resid_post", ops.gain(f"{at}.scale", x) if spec.scaled else x)
 
 
 def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x: str) -> str:
@@ -103,14 +108,29 @@ def attention(ops: Recorder, model: Architecture, spec: Attention, layer: int, x
         shape = heads, spec.head_width
         return ops.linear(f"{at}.hook_{letter}", x, f"{at}.{letter}", shape, spec.qkv_bias, role=_ROLES[letter])
 
-    def place(letter: str, y: str) -> str:
-        if spec.qk_norm:
+    def place(letter: str, y: str, heads: int) -> str:
+        if spec.qk_norm_whole:
+            y = ops.alias(f"{at}.{letter}_whole", y, (heads * spec.head_width,))
             y = ops.norm(f"{at}.{letter}_norm", y, model.norm)
-        return ops.rotate(f"{at}.hook_rot_{letter}", y, spec.rotary) if spec.rotary else y
+            y = ops.alias(f"{at}.{letter}_heads", y, (heads, spec.head_width))
+        elif spec.qk_norm:
+            y = ops.norm(f"{at}.{letter}_norm", y, model.norm)
+        if not spec.rotary:
+            return y
+        rotary = spec.rotary if letter == "q" else replace(spec.rotary, growth=None)
+        return ops.rotate(f"{at}.hook_rot_{letter}", y, rotary)
 
-    q = place("q", project("q", spec.heads))
-    keys = ops.kv_write(f"{at}.keys", place("k", project("k", spec.kv_heads)), layer, spec, "keys")
-    values = ops.kv_write(f"{at}.values", project("v", spec.kv_heads), layer, spec, "values")
+    q = place("q", project("q", spec.heads), spec.heads)
+    if spec.kv_layer is None:
+        k = project("k", spec.kv_heads)
+        keys = ops.kv_write(f"{at}.keys", place("k", k, spec.kv_heads), layer, spec, "keys")
+        v = ops.alias(f"{at}.hook_v", k) if spec.values_from_keys else project("v", spec.kv_heads)
+        if spec.value_norm:
+            v = ops.norm(f"{at}.v_norm", v, replace(model.norm, gain=False))
+        values = ops.kv_write(f"{at}.values", v, layer, spec, "values")
+    else:
+        layer = spec.kv_layer
+        keys, values = f"blocks.{layer}.attn.keys", f"blocks.{layer}.attn.values"
     z = ops.attend(f"{at}.hook_z", q, keys, values, layer, spec)
     if spec.gated:
         gate = ops.activate(f"{at}.gate_open", project("gate", spec.heads), "sigmoid")
@@ -172,6 +192,24 @@ def feed_forward(ops: Recorder, model: Architecture, spec: FeedForward, at: str,
         up = ops.linear(f"{at}.hook_pre", x, f"{at}.up", wide, spec.bias, role="up")
         hidden = ops.activate(f"{at}.hook_post", up, spec.activation)
     return ops.linear(f"{at}.out", hidden, f"{at}.down", (model.width,), spec.bias, role="down")
+
+
+def layer_embeddings(ops: Recorder, model: Architecture, spec: LayerEmbeddings, x: str) -> str:
+    """[tokens, blocks, width]: half from a table of their own, and half projected from the main embedding."""
+    at, shape = "layer_embed", (len(model.blocks), spec.width)
+    rows = ops.embed(f"{at}.rows", f"{at}.table", model.vocabulary, shape[0] * spec.width, by="id")
+    rows = ops.scale(f"{at}.stored", ops.alias(f"{at}.by_block", rows, shape), spec.width**0.5)
+    x = ops.scale(f"{at}.scaled", ops.linear(f"{at}.projected", x, f"{at}.projection", shape), model.width**-0.5)
+    return ops.scale(f"{at}.out", ops.add(f"{at}.sum", ops.norm(f"{at}.norm", x, model.norm), rows), 0.5**0.5)
+
+
+def gated_embedding(ops: Recorder, model: Architecture, spec: LayerEmbeddings, layer: int, x: str, rows: str) -> str:
+    """A gated MLP in which the block's own embedding stands in for the up projection."""
+    at = f"blocks.{layer}.embed"
+    own = ops.slice(f"{at}.hook_rows", rows, layer)
+    gate = ops.linear(f"{at}.hook_pre", x, f"{at}.gate", (spec.width,), role="gate")
+    hidden = ops.multiply(f"{at}.hook_post", ops.activate(f"{at}.gate_open", gate, spec.activation), own)
+    return ops.linear(f"{at}.out", hidden, f"{at}.down", (model.width,), role="down")
 
 
 def experts(ops: Recorder, model: Architecture, spec: Experts, at: str, x: str) -> str:

@@ -40,6 +40,9 @@ def write_tiny(folder, model_type, dtype="float32", shard_size="1GB", **settings
                 parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     write_byte_tokenizer(folder)
     return folder
@@ -74,6 +77,8 @@ def in_float64(source):
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(source)
     options = {"attn_implementation": "sdpa", "experts_implementation": "eager"}  # eager attention drops to float32
+    if getattr(config, "attn_logit_softcapping", None):  # but sdpa cannot cap scores
+        options["attn_implementation"] = "eager"
     return _model_class(config).from_pretrained(source, dtype=torch.float64, **options).eval()
 
 

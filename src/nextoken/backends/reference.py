@@ -61,7 +61,10 @@ def scores(op: ops.CacheOp, q: Array, segment: Segment, backend: Backend) -> Arr
             "available. Shorten the prompt, or use only built-in patches: a function must see the prompt whole."
         )
     keys = backend.kv_read(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
-    return np.where(visible(spec, segment), q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale, -np.inf)
+    products = q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
+    if spec.score_cap:
+        products = spec.score_cap * np.tanh(products / spec.score_cap)
+    return np.where(visible(spec, segment), products, -np.inf)
 
 
 def softmax(x: Array) -> Array:
@@ -144,7 +147,9 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
         case ops.Scale():
             y = x * op.factor
         case ops.Alias():
-            y = x
+            y = x.reshape(len(x), *op.shape)
+        case ops.Slice():
+            y = x[:, op.index]
         case ops.Attend():
             y = mix(op, softmax(scores(op, x, segment, backend)), segment, backend)
         case ops.Decay():

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from nextoken.architecture import Architecture
+from nextoken.architecture import Architecture, Attention
 from nextoken.arrays import Array, Floats
 from nextoken.checkpoint import digests, stored
 from nextoken.checkpoint.stored import Encoding, Entry
@@ -40,6 +40,11 @@ def bind(
             del entries[head]
         else:  # a head that was trained apart outranks the config, as in transformers
             model = replace(model, tied=False)
+
+    for layer, block in enumerate(model.blocks):  # a layer that shares keys and values may be saved with unused ones
+        if isinstance(block.mixer, Attention) and block.mixer.kv_layer is not None:
+            for part in ("k", "v", "k_norm"):
+                entries.pop(layouts[f"blocks.*.attn.{part}"].name.replace("*", str(layer)) + ".weight", None)
 
     plan = forward(model)
     heads = {name: op.shape[0] for op in plan.ops if isinstance(op, Linear) for name in (op.weight, op.bias) if name}
@@ -83,6 +88,9 @@ def _layouts(table: TensorTable) -> dict[str, Stored]:
 
 def _views(entry: Entry, layout: Stored, shapes: list[tuple[int, ...]], heads: int) -> list[Tensor]:
     """One stored tensor as the one or more weights that are stacked in it."""
+    if layout.single:
+        entry = _shaped(entry, (1,))
+        return [stored.rows(entry, _encoding(entry), np.zeros(shape, np.int64)) for shape in shapes]
     heights = [shape[0] for shape in shapes]
     whole = (sum(heights), *shapes[0][1:])
     transposed = layout.transposed and len(whole) == 2

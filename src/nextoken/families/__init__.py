@@ -3,13 +3,16 @@
 from nextoken.architecture import Architecture
 from nextoken.families import (
     bert,
+    gemma2,
     gemma3,
+    gemma4,
     gpt2,
     granite,
     lfm2,
     llama,
     mistral,
     neox,
+    olmo,
     phi3,
     qwen,
     qwen3_5,
@@ -23,15 +26,22 @@ FAMILIES = {
     family.model_type: family
     for family in (
         bert.BERT,
+        gemma2.GEMMA2,
         gemma3.GEMMA3,
         gemma3.GEMMA3_TEXT,
+        gemma4.GEMMA4,
+        gemma4.GEMMA4_TEXT,
         gpt2.GPT2,
         granite.GRANITE,
         granite.GRANITE_4,
         lfm2.LFM2,
         llama.LLAMA,
+        mistral.MINISTRAL3,
         mistral.MISTRAL,
+        mistral.MISTRAL3,
         neox.NEOX,
+        olmo.OLMO2,
+        olmo.OLMO3,
         phi3.PHI3,
         qwen.QWEN2,
         qwen.QWEN3,
@@ -57,7 +67,8 @@ def recognise(config: Config) -> tuple[Family, Architecture]:
         )
     config.refuse("configuration_files")
     text = text_settings(family, config)
-    text.refuse("per_layer_config")
+    if not family.per_layer:
+        text.refuse("per_layer_config")
     if not (config.flag("is_causal", True) and text.flag("is_causal", True)):
         raise config.error("is_causal is false, so this model does not predict a next token")
     return family, family.architecture(text.over(family.defaults))
@@ -68,7 +79,8 @@ def text_settings(family: Family, config: Config) -> Config:
     if not (family.section and config.has(family.section)):
         return config
     outer = {key: config.values[key] for key in ("model_type", "tie_word_embeddings") if config.has(key)}
-    return config.section(family.section).over(outer)
+    text = config.section(family.section).over(outer)
+    return text.changed(tie_word_embeddings=True) if config.flag("tie_word_embeddings") else text
 
 
 def _refuse_code(config: Config) -> None:

@@ -17,6 +17,7 @@ class Stored:
     per_head: bool = False  # fused parts take turns within each head
     paired: bool = False  # each head's rotary pairs are neighbours, not half a head apart
     bare: bool = False  # `name` is the tensor itself, with no ".weight" after it
+    single: bool = False  # one number stands for all of a vector's
 
 
 # The plan's modules → the checkpoint's. Each `*` is a number, such as the layer's. The plan's `X` or `X.gain` is the
@@ -34,3 +35,4 @@ class Family:
     prefixes: tuple[str, ...] = ("model.",)  # a stored name may start with any of these
     section: str | None = None  # where a multimodal config keeps the text model's settings
     ships_code: bool = False  # its repositories carry a copy of transformers' own model code, which is ignored
+    per_layer: bool = False  # it reads per_layer_config

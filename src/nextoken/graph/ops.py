@@ -15,7 +15,7 @@ Role = Literal[
     "query", "key", "value", "output",  # a mixer's projections
     "gate", "up", "down",  # an MLP's projections; a mixer's output gate is a "gate" too
     "head",  # the projection to the vocabulary
-    "embedding", "position", "mixer_update", "mlp_update",  # what is added to the residual stream
+    "embedding", "position", "mixer_update", "mlp_update", "layer_embedding",  # what is added to the residual stream
 ]  # fmt: skip
 Lookup = Literal["id", "position", "type"]
 
@@ -116,7 +116,14 @@ class Scale(Op):
 
 @dataclass(frozen=True)
 class Alias(Op):
-    """A second name for a value."""
+    """A second name for a value, whose rows it may give another shape."""
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """One entry of a row's first axis."""
+
+    index: int
 
 
 @dataclass(frozen=True)

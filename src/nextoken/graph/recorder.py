@@ -102,8 +102,15 @@ class Recorder:
             return self._record(ops.Alias(name, (x,), self._shape(x), role=role))
         return self._record(ops.Scale(name, (x,), self._shape(x), factor, role=role))
 
-    def alias(self, name: str, x: str) -> str:
-        return self._record(ops.Alias(name, (x,), self._shape(x)))
+    def gain(self, place: str, x: str) -> str:
+        shape = self._shape(x)
+        return self._record(ops.Affine(f"{place}.out", (x,), shape, self._weight(f"{place}.gain", *shape), None, 0.0))
+
+    def alias(self, name: str, x: str, shape: tuple[int, ...] | None = None) -> str:
+        return self._record(ops.Alias(name, (x,), shape or self._shape(x)))
+
+    def slice(self, name: str, x: str, index: int) -> str:
+        return self._record(ops.Slice(name, (x,), self._shape(x)[1:], index))
 
     def _record(self, op: ops.Op) -> str:
         assert op.name not in self._ops, f"two values are named {op.name}"

@@ -11,13 +11,30 @@ from nextoken.graph import ops
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
 
-_UNSUPPORTED = {ops.Convolve: "convolution layers", ops.DeltaRule: "gated delta layers", ops.ExpertLinear: "experts"}
 _INSTALL = "needs torch and triton; in the checkout, pip install '.[gpu]'"
 
 
 def unsupported(plan: Plan) -> list[str]:
-    kinds = [name for kind, name in _UNSUPPORTED.items() if any(isinstance(op, kind) for op in plan.ops)]
-    return kinds + ["bidirectional attention"] * plan.bidirectional
+    return sorted({name for op in plan.ops if (name := _lacks_kernel(op))})
+
+
+def _lacks_kernel(op: ops.Op) -> str | None:
+    match op:
+        case ops.Convolve():
+            return "convolution layers"
+        case ops.DeltaRule():
+            return "gated delta layers"
+        case ops.ExpertLinear():
+            return "experts"
+        case ops.Slice():
+            return "per-layer embeddings"
+        case ops.Activate(function="tanh"):
+            return "tanh (as in soft-capped logits)"
+        case ops.Attend() if not op.attention.causal:
+            return "bidirectional attention"
+        case ops.Attend() if op.attention.score_cap:
+            return "soft-capped attention scores"
+    return None
 
 
 def why_not_chosen(plan: Plan) -> str:

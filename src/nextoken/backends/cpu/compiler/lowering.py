@@ -79,6 +79,10 @@ class Lowering(Builder):
                 self.fusable(op, pointwise.mask())
             case ops.Scale():
                 self.fusable(op, pointwise.scale(), float(op.factor))
+            case ops.Slice():
+                out = self.result(op)
+                arguments = Use(out), Use(self.buffers[op.inputs[0]], "rows"), op.index * op.width
+                self.schedule.call(Call(pointwise.columns(op.width), op.width, arguments, out, op.width), out.domain)
             case ops.Pick():
                 out = self.result(op)
                 arguments = Use(out), Use(self.buffers[op.inputs[0]], "whole"), Use(self.tables.picked, "pointer")
@@ -137,7 +141,7 @@ class Lowering(Builder):
             *(self.tokens, Use(self.tables.spans, "pointer"), *self.pages(op)),
             *(spec.kv_heads, spec.window or attention.NO_WINDOW, float(spec.scale)),
         )
-        kernel = attention.attend(head, spec.heads // spec.kv_heads, spec.causal)
+        kernel = attention.attend(head, spec.heads // spec.kv_heads, spec.causal, spec.score_cap)
         self.schedule.alone(Call(kernel, spec.kv_heads, arguments, partials, after=tuple(kv_writes)), Domain.SPANS)
         out = self.result(op)
         call = Call(

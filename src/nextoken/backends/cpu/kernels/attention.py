@@ -19,7 +19,7 @@ from nextoken.arrays import ceil_div
 from nextoken.backends.cache import PAGE
 from nextoken.backends.cpu.kernels.arithmetic import (
     LOG2_E, abs_max, dot_words, exp2, floats, fma, lanes_below, load_lanes, maximum, minimum, pieces, prefetch,
-    reduce_lanes, round_scaled, sqrt, store_lanes, sum_lanes,
+    reduce_lanes, round_scaled, sqrt, store_lanes, sum_lanes, tanh,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Record, Tile, kernel, span, token
 from nextoken.backends.cpu.kernels.norms import runs
@@ -161,7 +161,13 @@ def _empty(partial: Value, head: HeadCache) -> None:
 
 
 def _softmax(
-    head: HeadCache, scores: Value, weights: Value, scales: Value, bounds: Sequence[Value], factor: Value
+    head: HeadCache,
+    scores: Value,
+    weights: Value,
+    scales: Value,
+    bounds: Sequence[Value],
+    factor: Value,
+    cap: float | None,
 ) -> tuple[Value, Value, Value]:
     """One row's weights over one partition. Returns its maximum, its sum, and what one unit of weight stands for.
 
@@ -174,6 +180,8 @@ def _softmax(
         with loop(begin, end, LANES) as at:
             score = scores.at(at * 4).load(VI if head.integers else VF)
             score = (score.to("sitofp", F32) * scales.at(at * 4).load() if head.integers else score) * factor
+            if cap:  # scores are in base 2 here
+                score = tanh(score * (1 / (cap * LOG2_E))) * (cap * LOG2_E)
             if masked:
                 score = select(lanes_below(high - at) & (lanes_below(low - at) ^ True), score, MASKED)
             scores.at(at * 4).store(score)
@@ -227,7 +235,7 @@ def _sees(node: Record, slot: Value, window: Value) -> Value:
 
 
 @kernel
-def attend(tile: Tile, head: HeadCache, group: int, causal: bool = True) -> None:
+def attend(tile: Tile, head: HeadCache, group: int, causal: bool = True, cap: float | None = None) -> None:
     """The tile's row is a span of tokens and partitions; its column is a key/value head, shared by `group` queries."""
     partials, q, workspace = tile.buffer(), tile.buffer(), tile.buffer().start
     tokens, work, pages = tile.pointer(), span(tile.pointer(), tile.row), Pages(tile, head)
@@ -298,7 +306,7 @@ def attend(tile: Tile, head: HeadCache, group: int, causal: bool = True) -> None
                 shared = [(scales, 4), (scales.at(4 * PARTITION), 4)] if head.integers else []
                 _swap_ancestors(node(top + r), base, [(scores.at(line), 4), *shared], back=False)
                 bounds = start, stop, *visible(top + r)
-                found = _softmax(head, scores.at(line), weights.at(line), scales, bounds, factor)
+                found = _softmax(head, scores.at(line), weights.at(line), scales, bounds, factor, cap)
                 _swap_ancestors(node(top + r), base, [(weights.at(line), item), *shared], back=True)
                 for i, number in enumerate(found):
                     results.at(r * 16 + 4 * i).store(number.lane())

@@ -1,13 +1,15 @@
-"""Elementwise kernels: activation functions, add, multiply, mask and scale; and the gather of rows for the head."""
+"""Elementwise kernels: activation functions, add, multiply, mask and scale; and copies of some rows or columns."""
 
 import math
 from collections.abc import Callable
 from functools import reduce
 
 from nextoken.architecture import Activation
-from nextoken.backends.cpu.kernels.arithmetic import LOG2_E, exp2, floats, fma, maximum
+from nextoken.backends.cpu.kernels.arithmetic import (
+    LOG2_E, exp2, floats, fma, load_lanes, maximum, pieces, store_lanes, tanh,
+)  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
-from nextoken.backends.cpu.kernels.vector import I64, VF, VI, Value, select
+from nextoken.backends.cpu.kernels.vector import I64, VF, VI, Value, loop, select
 
 
 def _gated(x: Value, exponent: Value) -> Value:
@@ -27,7 +29,7 @@ _TANH = -2 * LOG2_E * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is the sigmoid 
 ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: maximum(x, 0.0),
     "sigmoid": lambda x: _gated(floats(1), x * -LOG2_E),
-    "tanh": lambda x: _gated(floats(2), x * (-2 * LOG2_E)) - 1.0,
+    "tanh": tanh,
     "silu": lambda x: _gated(x, x * -LOG2_E),
     "gelu": lambda x: x * normal_cdf(x),
     "gelu_tanh": lambda x: _gated(x, x * fma(x * x, _TANH * 0.044715, _TANH)),
@@ -67,6 +69,15 @@ def scale(tile: Tile) -> None:
     out, x, factor = tile.buffer(), tile.buffer(), tile.number()
     with tile.vectors() as (row, at):
         out[row].at(at).store(x[row].at(at).load() * factor)
+
+
+@kernel
+def columns(tile: Tile, width: int) -> None:
+    """`width` columns of each row, from `first` on."""
+    out, x, first = tile.buffer(), tile.buffer(), tile.integer()
+    with loop(0, tile.rows) as row:
+        for at, lanes in pieces(width):
+            store_lanes(out[row].at(at), load_lanes(x[row].at(first * 4 + at), lanes), lanes)
 
 
 @kernel
