@@ -41,15 +41,14 @@ _roofline_benchmark = cache(RooflineBenchmark)
 
 
 def _beside_roofline(field: Field, ours: Contender) -> dict[str, float]:
-    roofline = _roofline_benchmark(field.options.threads).measure()
-    rates = ours.adapter.speed(field.options.prompt_tokens, field.options.new_tokens)
     info = ours.adapter.info()
-    operations = roofline.float32 if field.kind == "BF16" else roofline.int8
+    roofline = _roofline_benchmark(field.options.threads).measure(info["precision"])
+    rates = ours.adapter.speed(field.options.prompt_tokens, field.options.new_tokens)
     return rates | {
         "bandwidth, GB/s": roofline.bandwidth / 1e9,
         "decode, % of bandwidth": 100 * rates["decode"] * info["step_bytes"] / roofline.bandwidth,
-        "arithmetic, Gop/s": operations / 1e9,
-        "prefill, % of arithmetic": 100 * rates["prefill"] * info["token_operations"] / operations,
+        "arithmetic, Gop/s": roofline.arithmetic / 1e9,
+        "prefill, % of arithmetic": 100 * rates["prefill"] * info["token_operations"] / roofline.arithmetic,
     }
 
 

@@ -65,8 +65,8 @@ def measure_speed(model: Model, prompt_tokens: int = 512, new_tokens: int = 64, 
     prefills, decodes, limits = [], [], []
     for _ in range(rounds):
         if benchmark:
-            roofline = benchmark.measure()
-            limits.append((roofline.bandwidth, roofline.float32 if model.precision == "exact" else roofline.int8))
+            roofline = benchmark.measure(model.precision)
+            limits.append((roofline.bandwidth, roofline.arithmetic))
         prefills.append(prefill_rate(model, prompt_tokens))
         decodes.append(decode_rate(model, new_tokens))
     bandwidth, arithmetic = map(median, zip(*limits, strict=True)) if limits else (None, None)

@@ -10,6 +10,6 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["exact", "q8", "q4"])
+@pytest.fixture(params=["exact", "bf16", "q8", "q4"])
 def precision(request):
     return request.param

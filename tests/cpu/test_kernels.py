@@ -52,6 +52,17 @@ def test_dense_matmul_and_embedding(dtype, rows, width):
     assert_same_bits(rig.backend.weight("y", rows - 1), weight.floats(rows - 1))
 
 
+@pytest.mark.parametrize(("dtype", "rows", "width"), [("float32", 257, 20), ("float16", 17, 7), ("bfloat16", 101, 576)])
+def test_bf16_rounds_both_operands_and_sums_in_float32(dtype, rows, width):
+    rig, weight, x = Rig(TOKENS), dense(rows, width, dtype), normal(TOKENS, width)
+    x[0, :2] = 1 + 2**-8, 1 + 3 * 2**-8  # ties
+    rig.matmul("y", rig.given("x", x), weight)
+    check_matmul(rig.open("bf16"), "y", 0.02)
+    x, weight = (array.astype("bfloat16").astype(np.float32) for array in (x, weight.floats()))
+    assert_same_bits(rig.backend.weight("y"), weight)
+    assert_near(rig.run()["y"], x.astype(np.float64) @ weight.T, 3e-6)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")  # signalling NaNs are among them
 def test_every_float16_is_widened_exactly():
     halves = np.resize(np.arange(1 << 16, dtype=np.uint16), (656, 100)).view(np.float16)
@@ -80,8 +91,8 @@ def test_matmul_of_weights_quantized_at_load(monkeypatch, precision, width, loss
 
 @pytest.mark.parametrize(
     ("precision", "weight"),
-    [("exact", dense(45, 20)), ("q8", dense(45, 20)), ("q8", coded(45, 96, GRIDS["Q4_1"]))],
-    ids=["dense", "quantized", "with a minimum"],
+    [*((name, dense(45, 20)) for name in ("exact", "bf16", "q8")), ("q8", coded(45, 96, GRIDS["Q4_1"]))],
+    ids=["dense", "paired", "quantized", "with a minimum"],
 )
 def test_a_matmul_passes_on_nan_and_infinity_in_their_own_tokens(precision, weight):
     x = normal(6, weight.shape[1])

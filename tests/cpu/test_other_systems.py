@@ -12,7 +12,9 @@ from support.synthetic import ids, load
 from nextoken import OptionError
 from nextoken.architecture import Attention
 from nextoken.backends.cpu.kernels import jit, roofline
-from nextoken.backends.cpu.kernels.isa import ISAS
+from nextoken.backends.cpu.kernels.isa import ISAS, with_extras
+from nextoken.backends.cpu.kernels.matmul import matmul
+from nextoken.backends.cpu.layouts import Paired
 from nextoken.backends.reference import ACTIVATIONS
 
 # Windows grows a stack a page at a time, so a frame larger than that calls a probe, which its ntdll exports.
@@ -39,7 +41,7 @@ def kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "_addresses", watched := Watched(jit._addresses))
         watched.asked = set()
-        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4")):
+        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4"), ("hybrid", "bf16")):
             load(name, precision=precision).generate(ids(3), max_tokens=1)
         rig = Rig(1)
         for weight in (dense(33, 100, "float16"), coded(45, 512, GRIDS["Q5_K"])):
@@ -52,7 +54,7 @@ def kernels():
         rig.attention("z", *[normal(1, 2, 256)] * 3, Attention(2, 2, 256, 1.0))
         rig.open("q8").run()
     jit._addresses.update(watched)
-    return watched.asked | {roofline.read(), roofline.multiply(False), roofline.multiply(True)}
+    return watched.asked | {roofline.read(), *map(roofline.multiply, ("float32", "bfloat16", "int8"))}
 
 
 def test_no_kernel_is_left_out(kernels):
@@ -65,11 +67,8 @@ def test_no_kernel_is_left_out(kernels):
 
 @pytest.mark.parametrize(("triple", "processor", "name", "allowed"), TARGETS, ids=[f"{t[0]}-{t[2]}" for t in TARGETS])
 def test_object_code_stands_alone(kernels, triple, processor, name, allowed):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     isa = next(isa for isa in ISAS if isa.name == name)
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, features=features, jit=True)
+    machine = target_machine(triple, processor, isa)
     for kernel in kernels:
         code = jit.object_code(kernel, "kernel", isa, machine)
         defined, outside = symbols(code)
@@ -77,10 +76,25 @@ def test_object_code_stands_alone(kernels, triple, processor, name, allowed):
         assert outside <= allowed, f"{kernel.emit.__name__}{kernel.settings}"
 
 
+def test_bf16_uses_the_dot_product_of_a_processor_that_has_one():
+    isa = with_extras(ISAS[0], {"avx512bf16"})
+    code = jit.object_code(matmul(Paired(), 64), "kernel", isa, target_machine("x86_64-unknown-linux-gnu", "", isa))
+    vdpbf16ps = rb"\x62[\x02-\xf2][\x06-\x7e][\x40\x48\x50\x58]\x52"  # EVEX.512.F3.0F38.W0 52
+    assert len(re.findall(vdpbf16ps, code)) == 2 * sum(range(isa.float_tile[0] + 1))  # each tile's accumulators
+    assert not symbols(code)[1]
+
+
 def test_windows_on_arm_is_refused_before_the_compiler_can_abort(monkeypatch):
     monkeypatch.setattr(llvm, "get_process_triple", lambda: "aarch64-pc-windows-msvc")
     with pytest.raises(OptionError, match="Windows on Arm"):
         load()
+
+
+def target_machine(triple, processor, isa):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=processor, features=features, jit=True)
 
 
 def symbols(code):

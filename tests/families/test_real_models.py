@@ -31,3 +31,18 @@ def test_greedy_ids(pair, penalty):
     expected = original.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False, repetition_penalty=penalty)
     expected = [id for id in expected[0, len(ids) :].tolist() if id != original.config.eos_token_id]
     assert model.generate(ids, max_tokens=16, repetition_penalty=penalty).ids == expected
+
+
+def test_bf16_is_nearer_to_exact_than_transformers_in_bfloat16_is():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    exact, narrow = (nextoken.load(MODELS[2], precision=name, speculate=False) for name in ("exact", "bf16"))
+    ids = exact.encode(np.__doc__)[:48]
+    with torch.no_grad():
+        theirs = AutoModelForCausalLM.from_pretrained(MODELS[2], dtype=torch.bfloat16)(torch.tensor([ids])).logits[0]
+    truth, ours, theirs = (
+        torch.as_tensor(logits).double().log_softmax(-1) for logits in (exact.logits(ids), narrow.logits(ids), theirs)
+    )
+    our_kl, their_kl = ((truth.exp() * (truth - other)).sum(-1).mean().item() for other in (ours, theirs))
+    assert 0 < our_kl < their_kl

@@ -32,13 +32,11 @@ def open_backend(
         from nextoken.backends.cuda import open_cuda
 
         return open_cuda(plan, weights, context, precision, threads, cache_bytes, progress)
-    if precision == "bf16":  # it only differs on a GPU
-        precision = "exact"
 
     if backend == "reference":
         from nextoken.backends.reference import ReferenceBackend
 
-        if precision not in (None, "exact"):
+        if precision not in (None, "exact", "bf16"):  # it runs the last as exact
             raise OptionError(f"The reference back end has no {precision}; use backend='cpu' for it.", "precision")
         needed = 4 * sum(prod(shape) for shape in plan.weights.values())
         spare = memory.require("the reference back end", {"the reference back end": needed})
@@ -51,7 +49,7 @@ def open_backend(
 
 def quantized_copy(backend: Backend, plan: Plan, weights: Weights) -> QuantizedCopy | None:
     """Where a low-bit copy of the model pays as a drafter. Beside 8 bits, it costs what it saves."""
-    if (backend.name, backend.precision) != ("cpu", "exact"):
+    if backend.name != "cpu" or backend.precision not in ("exact", "bf16"):
         return None
     from nextoken.backends.cpu.backend import CpuBackend
     from nextoken.backends.cpu.draft import CpuCopy

@@ -31,11 +31,6 @@ class Edits:
     taps_from: int = 0  # the taps' earlier rows are not kept, nor formed if avoidable
     bidirectional: bool = False
 
-    @property
-    def whole(self) -> bool:
-        """The prompt must run in one step, since a Python patch or attention looks at later tokens."""
-        return self.bidirectional or bool(self.called)
-
     @cached_property
     def gradients(self) -> tuple[str, ...]:
         """The values whose gradients are tapped."""
@@ -43,8 +38,8 @@ class Edits:
 
     @property
     def whole(self) -> bool:
-        """Whether the rest of the prompt must run in one step."""
-        return bool(self.called or self.gradients)
+        """The prompt must run in one step, since a Python patch, a gradient or attention looks at later tokens."""
+        return bool(self.called or self.gradients or self.bidirectional)
 
 
 class Editor:

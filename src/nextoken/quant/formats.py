@@ -19,6 +19,7 @@ ROW_PADDING = 32  # the size budget allows for a back end that pads rows to a mu
 class Format:
     stored: str | Grid  # as in `Tensor`: a floating-point dtype, or integer codes
     rotated: bool = False  # quantized here, after the rotation of `hadamard.py`; other codes are a checkpoint's own
+    rounds_inputs: bool = False  # bfloat16 weights that multiply activations in bfloat16 too
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def choose_formats(plan: Plan, weights: Weights, precision: str) -> dict[str, Fo
     matrices = {name for op in plan.ops for name in matrices_of(op)}
     keep_precision = {op.weight for op in plan.ops if isinstance(op, ops.Linear) and op.keep_precision}
     tables = {op.table: op.by for op in plan.ops if isinstance(op, ops.Embed)}
-    keep = precision == "exact" or is_quantized(weights)
+    keep = precision == "exact" or (precision != "bf16" and is_quantized(weights))
     formats: dict[str, Format] = {}
     for name in (name for name in plan.weights if name in matrices or name in tables):
         stored = weights.tensors[name].stored
@@ -52,6 +53,8 @@ def choose_formats(plan: Plan, weights: Weights, precision: str) -> dict[str, Fo
             formats[name] = Format("float32")
         elif keep or name in keep_precision or tables.get(name) in ("position", "type"):
             formats[name] = Format(stored)
+        elif precision == "bf16":
+            formats[name] = Format("bfloat16", rounds_inputs=True)
         else:
             formats[name] = _rotated(max(BITS[precision], HEAD_BITS if _is_head(plan, name) else 0))
     if precision == "q4" and not keep:

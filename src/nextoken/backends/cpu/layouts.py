@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from nextoken.arrays import round_up
+from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cache import PAGE
 from nextoken.graph.weights import Grid
 from nextoken.quant.formats import Format
@@ -28,6 +28,7 @@ class Dense:
     """
 
     dtype: str
+    activations = None  # it reads float32
 
     @property
     def item(self) -> int:
@@ -35,6 +36,27 @@ class Dense:
 
     def panel_bytes(self, width: int) -> int:
         return width * PANEL * self.item
+
+    def __str__(self) -> str:
+        return self.dtype
+
+
+@dataclass(frozen=True)
+class Bf16Activations:
+    """Activations rounded to bfloat16, then zeros."""
+
+    def row_bytes(self, width: int) -> int:
+        return 2 * round_up(width, ROTATION)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """bfloat16 weights for 16-bit dot products. A panel is [inputs / 2][32 rows][2 inputs]."""
+
+    dtype, activations = "bfloat16", Bf16Activations()
+
+    def panel_bytes(self, width: int) -> int:
+        return ceil_div(width, 2) * LINE
 
     def __str__(self) -> str:
         return self.dtype
@@ -117,11 +139,19 @@ class Quantized:
         return f"{self.grid.bits} bits in groups of {self.grid.group}"
 
 
-Layout = Dense | Quantized
+Layout = Dense | Paired | Quantized
+Activations = Bf16Activations | Int8Activations
 
 
 def layout_of(form: Format) -> Layout:
-    return Quantized(form.stored, form.rotated) if isinstance(form.stored, Grid) else Dense(form.stored)
+    if isinstance(form.stored, Grid):
+        return Quantized(form.stored, form.rotated)
+    return Paired() if form.rounds_inputs else Dense(form.stored)
+
+
+def input_bytes(form: Layout, width: int) -> int:
+    """One token's activations, as a matmul with these weights reads them."""
+    return form.activations.row_bytes(width) if form.activations else 4 * width
 
 
 def weight_bytes(shape: tuple[int, ...], form: Layout | None) -> tuple[int, int]:

@@ -16,13 +16,13 @@ from nextoken.system.allocation import reserve
 
 READ_BYTES = 1 << 30  # far more than any processor's cache
 MULTIPLICATIONS = 96 * 10**6
+OPERANDS = {"exact": ("float32", 1), "bf16": ("bfloat16", 2)}  # and how many fill a lane; other precisions have int8
 
 
 @dataclass(frozen=True)
 class Roofline:
     bandwidth: float  # bytes a second, read from memory
-    float32: float  # operations a second; a multiply-add is two
-    int8: float
+    arithmetic: float  # operations a second; a multiply-add is two
 
 
 class RooflineBenchmark:
@@ -34,11 +34,12 @@ class RooflineBenchmark:
         self._data = reserve(share * self._threads).reshape(self._threads, 1, share)
         self._data[..., ::4096] = 1  # untouched pages would all be one page of zeros
 
-    def measure(self) -> Roofline:
+    def measure(self, precision: str) -> Roofline:
+        operands, to_a_lane = OPERANDS.get(precision, ("int8", 4))
         reading = self._best_time(kernels.read(), self._data.shape[-1])
-        floats, integers = (self._best_time(kernels.multiply(kind), MULTIPLICATIONS) for kind in (False, True))
-        operations = 2 * LANES * MULTIPLICATIONS * self._threads
-        return Roofline(self._data.nbytes / reading, operations / floats, 4 * operations / integers)
+        multiplying = self._best_time(kernels.multiply(operands), MULTIPLICATIONS)
+        operations = 2 * to_a_lane * LANES * MULTIPLICATIONS * self._threads
+        return Roofline(self._data.nbytes / reading, operations / multiplying)
 
     def _best_time(self, kernel: Kernel, columns: int) -> float:
         together = Barrier(self._threads)

@@ -4,7 +4,7 @@ from nextoken.backends.cpu.compiler.builder import Builder
 from nextoken.backends.cpu.compiler.jobs import Buffer, Call, Fixed, Use
 from nextoken.backends.cpu.kernels import experts
 from nextoken.backends.cpu.kernels.jit import Kernel
-from nextoken.backends.cpu.layouts import Int8Activations, Quantized
+from nextoken.backends.cpu.layouts import Activations
 from nextoken.errors import CheckpointError
 from nextoken.graph import ops
 
@@ -16,7 +16,7 @@ class ExpertLowering:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._schedule = builder, builder.schedule
         self._lists: dict[str, Buffer] = {}
-        self._quantized: dict[tuple[str, Int8Activations], Buffer] = {}
+        self._quantized: dict[tuple[str, Activations], Buffer] = {}
 
     def lower(self, op: ops.Op) -> None:
         source = self._builder.plan.named[op.inputs[0]]
@@ -44,7 +44,7 @@ class ExpertLowering:
         assert all(matrix.address == first.address + index * stride for index, matrix in enumerate(matrices))
 
         x, runs = self._builder.buffers[source.name], source.width // first.width
-        if isinstance(first.form, Quantized):
+        if first.form.activations:
             key = source.name, first.form.activations
             if key not in self._quantized:
                 quantized = self._quantized[key] = Buffer(x.domain, runs * key[1].row_bytes(first.width))

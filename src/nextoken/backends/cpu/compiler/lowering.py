@@ -9,7 +9,7 @@ from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, 
 from nextoken.backends.cpu.compiler.recurrent import RECURRENT_OPS, lower_recurrent
 from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise, rope
 from nextoken.backends.cpu.kv_cache import KvCache
-from nextoken.backends.cpu.layouts import PANEL, Int8Activations, Quantized
+from nextoken.backends.cpu.layouts import PANEL, Activations
 from nextoken.backends.cpu.weights.store import Matrix, Store
 from nextoken.backends.host import ON_HOST
 from nextoken.graph import ops
@@ -21,7 +21,7 @@ from nextoken.quant.hadamard import ROTATION
 class Lowering(Builder):
     def __init__(self, plan: Plan, store: Store, cache: KvCache, workspace: Fixed) -> None:
         super().__init__(plan, store, cache, workspace)
-        self._quantized: dict[tuple[str, Int8Activations], Buffer] = {}
+        self._quantized: dict[tuple[str, Activations], Buffer] = {}
         self._readers: dict[str, list[ops.Op]] = defaultdict(list)
         for op in plan.ops:
             for name in op.inputs:
@@ -103,16 +103,16 @@ class Lowering(Builder):
                 self.schedule.stages.append(HostWork(op, reads, writes))
 
     def _quantize_for_readers(self, op: ops.Op) -> None:
-        """Integer matmuls read 8-bit activations. A value is quantized as soon as it is made, once for each form."""
+        """Some matmuls read narrow activations. A value is quantized as soon as it is made, once for each form."""
         for reader in self._readers[op.name]:
             matrix = self.store.matrices[reader.weight] if isinstance(reader, ops.Linear) else None
-            if matrix and isinstance(matrix.form, Quantized):
+            if matrix and matrix.form.activations:
                 self._input(op.name, matrix)
 
     def _input(self, name: str, matrix: Matrix) -> Buffer:
         """A value in the form that a matrix reads."""
         source = self.buffers[name]
-        if not isinstance(matrix.form, Quantized):
+        if not matrix.form.activations:
             return source
         form, width = matrix.form.activations, matrix.width
         if (name, form) not in self._quantized:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 from nextoken.backends.cpu.kernels.vector import (
-    F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, const, intrinsic, isa, select, vector,
+    BF16, F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, const, integer, intrinsic, isa, select,
+    vector,
 )  # fmt: skip
 
 LOG2_E = 1 / math.log(2)
@@ -89,6 +90,18 @@ def widen_half(bits: Value) -> Value:
     size = ((wide & 0x7FFF) << 13).bits(VF) * 2.0**112
     special = select((wide & 0x7C00).equals(0x7C00), const(VI, 0x7F800000), 0)
     return (size.bits(VI) | special | (wide & 0x8000) << 16).bits(VF)
+
+
+def narrow_bfloat(x: Value) -> Value:
+    """16 floats rounded to the nearest bfloat16, ties to even, as integers. A NaN stays one."""
+    bits = x.bits(VI)
+    rounded = bits + 0x7FFF + (bits >> 16 & 1)
+    return (select(x.equals(x), rounded, 0x7FC00000) >> 16).to("trunc", I16)
+
+
+def widen_bfloat(pairs: Value, second: Operand) -> Value:
+    """The first or second bfloat16 of each lane."""
+    return select(integer(second) > 0, pairs & -65536, pairs << 16).bits(VF)
 
 
 def hadamard(four: Sequence[Value]) -> list[Value]:
@@ -191,3 +204,19 @@ def dot_words(sums: Value, pairs: Value, pair: Value) -> Value:
     if family in ("vnni", "pmadd"):
         return _by_register(native, sums, pairs, pair.splat())
     return reduce(add, ((pairs << s).shift_signed(16) * (pair << s).shift_signed(16).splat() for s in (16, 0)), sums)
+
+
+def bfloat_products() -> list[Callable[[Value, Value, Value], Value]]:
+    """Functions of (sums, pairs, pairs) that, in turn, add to each lane the products of its two bfloat16 with the others.
+
+    Without an instruction for it they are two multiply-adds, in that instruction's order. A tile that finishes one
+    before it starts the other needs fewer registers.
+    """
+
+    def native(sums: Value, a: Value, b: Value) -> Value:
+        return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", VF, sums, *(x.bits(vector(BF16, 32)) for x in (a, b)))
+
+    def product(second: int, sums: Value, a: Value, b: Value) -> Value:
+        return fma(widen_bfloat(a, second), widen_bfloat(b, second), sums)
+
+    return [native] if isa().bfloat16 else [partial(product, 1), partial(product, 0)]

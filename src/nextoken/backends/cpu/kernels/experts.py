@@ -17,7 +17,7 @@ from nextoken.backends.cpu.kernels.matmul import input_stride, matmul, quantize
 from nextoken.backends.cpu.kernels.vector import (
     F32, I32, I64, LANES, VI, Operand, Value, Var, const, integer, loop, repeat, scratch, select, when,
 )  # fmt: skip
-from nextoken.backends.cpu.layouts import PANEL, Dense, Int8Activations, Layout
+from nextoken.backends.cpu.layouts import PANEL, Activations, Layout, input_bytes
 from nextoken.quant.hadamard import ROTATION
 
 OUTPUTS = 8 * PANEL  # of one expert, in one tile
@@ -117,10 +117,6 @@ def group_by_expert(tile: Tile, experts: int, chosen: int) -> None:
     lists.used.store(used.get())
 
 
-def input_bytes(form: Layout, width: int) -> int:
-    return 4 * width if isinstance(form, Dense) else form.activations.row_bytes(width)
-
-
 def workspace_bytes(form: Layout, width: int) -> int:
     return GATHERED * (4 * OUTPUTS + input_stride(form, width))
 
@@ -131,7 +127,7 @@ def tiles(outputs: int, chosen: int) -> int:
 
 
 @kernel
-def quantize_inputs(tile: Tile, form: Int8Activations, width: int, runs: int) -> None:
+def quantize_inputs(tile: Tile, form: Activations, width: int, runs: int) -> None:
     """A row holds `runs` inputs, and each is quantized alone."""
     out, x, channel_scales = tile.buffer(), tile.buffer(), tile.buffer()
     with loop(0, runs) as run:

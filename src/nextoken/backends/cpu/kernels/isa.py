@@ -5,7 +5,7 @@ Kernels work on vectors of 16 lanes everywhere; LLVM splits them into the regist
 
 import ctypes
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -29,6 +29,11 @@ class Isa:
     def plain(self) -> bool:
         """No fused multiply-add, and no float16 conversion."""
         return self.dot is None
+
+    @property
+    def bfloat16(self) -> bool:
+        """It has a dot product of bfloat16 pairs."""
+        return "avx512bf16" in self.features
 
     @property
     def signed_bytes(self) -> bool:
@@ -57,7 +62,12 @@ def runnable() -> tuple[Isa, ...]:
         has = set()
     if _has_arm_dot_product():
         has |= {"neon", "dotprod"}
-    return tuple(isa for isa in ISAS if has.issuperset(isa.features))
+    return tuple(with_extras(isa, has) for isa in ISAS if has.issuperset(isa.features))
+
+
+def with_extras(isa: Isa, has: set[str]) -> Isa:
+    """Not every processor with AVX-512 has its bfloat16 instructions."""
+    return replace(isa, features=(*isa.features, "avx512bf16")) if isa.lanes == 16 and "avx512bf16" in has else isa
 
 
 def _has_arm_dot_product() -> bool:

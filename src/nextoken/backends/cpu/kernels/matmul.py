@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 
 from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.kernels.arithmetic import (
-    abs_max, dot_bytes, floats, fma, hadamard, lanes_below, maximum, prefetch, round_scaled, sum_lanes,
+    abs_max, bfloat_products, dot_bytes, floats, fma, hadamard, lanes_below, maximum, narrow_bfloat, prefetch,
+    round_scaled, sum_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.panels import codes, dense_weights, terms
 from nextoken.backends.cpu.kernels.vector import (
     F32, I8, I32, I64, LANES, PTR, VI, Value, Var, const, function, isa, loop, select, when,
 )  # fmt: skip
-from nextoken.backends.cpu.layouts import LINE, PANEL, Dense, Int8Activations, Layout, Quantized, row_stride
+from nextoken.backends.cpu.layouts import (
+    LINE, PANEL, Activations, Dense, Int8Activations, Layout, Paired, Quantized, input_bytes, row_stride,
+)  # fmt: skip
 from nextoken.quant.hadamard import ROTATION
 
 # Bytes by which prefetches lead when each weight is used once. On Zen 5, 8 KB ahead into L1 saves 4% to 9% of a step
@@ -38,7 +41,7 @@ class Prefetcher:
 
 
 def input_stride(form: Layout, width: int) -> int:
-    return row_stride(4 * width if isinstance(form, Dense) else form.activations.row_bytes(width))
+    return row_stride(input_bytes(form, width))
 
 
 def _dense(form: Dense, width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher) -> Sums:
@@ -50,6 +53,19 @@ def _dense(form: Dense, width: int, w: Value, xs: Sequence[Value], halves: Seque
             value = x.at(k * 4).load(F32).splat()
             for weight, sum in zip(weights, row, strict=True):
                 sum.set(fma(weight, value, sum.get()))
+    return sums
+
+
+def _paired(width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ahead: Prefetcher) -> Sums:
+    sums = [[Var(floats(0)) for _ in halves] for _ in xs]
+    with loop(0, ceil_div(width, 2)) as k:
+        ahead.lines(2)
+        for product in bfloat_products():
+            weights = [w.at(k * LINE + 64 * half).load(VI) for half in halves]
+            for x, row in zip(xs, sums, strict=True):
+                value = x.at(k * 4).load(I32).splat()
+                for weight, sum in zip(weights, row, strict=True):
+                    sum.set(product(sum.get(), weight, value))
     return sums
 
 
@@ -101,6 +117,8 @@ def _register_tile(form: Layout, width: int, tokens: int, accumulators: int) -> 
         for halves in passes:
             if isinstance(form, Dense):
                 sums = _dense(form, width, w, xs, halves, ahead)
+            elif isinstance(form, Paired):
+                sums = _paired(width, w, xs, halves, ahead)
             else:
                 sums = _quantized(form, width, w, xs, halves, ahead)
             for t, row in enumerate(sums):
@@ -113,7 +131,7 @@ def _register_tile(form: Layout, width: int, tokens: int, accumulators: int) -> 
 @kernel
 def matmul(tile: Tile, form: Layout, width: int) -> None:
     out, x, weights = tile.buffer(), tile.buffer(), tile.buffer().start
-    tile_rows, vectors = isa().float_tile if isinstance(form, Dense) else isa().integer_tile
+    tile_rows, vectors = isa().integer_tile if isinstance(form, Quantized) else isa().float_tile
     variants = {tokens: _register_tile(form, width, tokens, tile_rows * vectors) for tokens in range(1, tile_rows + 1)}
     size, tiles = form.panel_bytes(width), ceil_div(tile.rows, tile_rows)
     # One tile streams its weights. Several reuse them from the cache, and share the fetching of the next panel.
@@ -131,29 +149,35 @@ def matmul(tile: Tile, form: Layout, width: int) -> None:
 
 
 @kernel
-def quantize(tile: Tile, form: Int8Activations, ragged: bool) -> None:
-    """Quantize activations to 8 bits. Each scale covers one group of one token. A `ragged` row ends within a group."""
+def quantize(tile: Tile, form: Activations, ragged: bool) -> None:
+    """Round activations to 8 or 16 bits, 64 at a time. A `ragged` row ends within those."""
     out, x, channel_scales = tile.buffer(), tile.buffer(), tile.buffer().start
-    per_group = form.group // LANES
     with loop(0, tile.rows) as row, loop(0, tile.columns, ROTATION) as start:
         places = [start + LANES * i for i in range(4)]
         values = [x[row].at(at * 4).load() for at in places]
         if ragged:
             inside = (lanes_below(tile.columns - at) for at in places)
             values = [select(mask, value, 0.0) for mask, value in zip(inside, values, strict=True)]
+        if not isinstance(form, Int8Activations):
+            for at, value in zip(places, values, strict=True):
+                out[row].at(at * 2).store(narrow_bfloat(value))
+            return
         if form.rotated:
             values = hadamard(
                 [value * channel_scales.at(at * 4).load() for at, value in zip(places, values, strict=True)]
             )
+        per_group = form.group // LANES
         for first in range(0, 4, per_group):
-            group = values[first : first + per_group]
             target = out[row].at((start + first * LANES) // form.group * form.group_bytes)
-            scale = maximum(abs_max(group) * (1 / 127), 1e-30)
-            quantized = [round_scaled(value, 1.0 / scale) for value in group]
-            for i, integers in enumerate(quantized):
-                target.at(LANES * i).store(integers.to("trunc", I8))
-            sum = (sum_lanes(quantized).lane() << 16).shift_signed(16)
-            target.at(form.group).store(scale.lane())
-            target.at(form.group + 4).store(
-                sum * -form.zero if form.zero else (0 - sum).to("sitofp", F32) * scale.lane()
-            )
+            _store_group(form, target, values[first : first + per_group])
+
+
+def _store_group(form: Int8Activations, target: Value, group: Sequence[Value]) -> None:
+    """Each scale covers one group of one token."""
+    scale = maximum(abs_max(group) * (1 / 127), 1e-30)
+    quantized = [round_scaled(value, 1.0 / scale) for value in group]
+    for i, integers in enumerate(quantized):
+        target.at(LANES * i).store(integers.to("trunc", I8))
+    sum = (sum_lanes(quantized).lane() << 16).shift_signed(16)
+    target.at(form.group).store(scale.lane())
+    target.at(form.group + 4).store(sum * -form.zero if form.zero else (0 - sum).to("sitofp", F32) * scale.lane())

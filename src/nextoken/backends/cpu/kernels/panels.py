@@ -3,12 +3,10 @@
 from functools import reduce
 from operator import or_
 
-from nextoken.backends.cpu.kernels.arithmetic import fma, hadamard, widen_half
+from nextoken.backends.cpu.kernels.arithmetic import fma, hadamard, widen_bfloat, widen_half
 from nextoken.backends.cpu.kernels.calling import Tile, kernel, token
-from nextoken.backends.cpu.kernels.vector import (
-    F32, I8, I16, LANES, VF, VI, Operand, Value, integer, loop, select, vector,
-)  # fmt: skip
-from nextoken.backends.cpu.layouts import LINE, PANEL, Dense, Layout, Quantized
+from nextoken.backends.cpu.kernels.vector import F32, I8, I16, LANES, VI, Operand, Value, loop, vector
+from nextoken.backends.cpu.layouts import LINE, PANEL, Dense, Layout, Paired, Quantized
 from nextoken.quant.hadamard import ROTATION
 
 
@@ -18,8 +16,7 @@ def dense_weights(form: Dense, column: Value, half: Operand) -> Value:
         return column.at(half * 64).load()
     if form.dtype == "float16":
         return widen_half(column.at(half * 32).load(vector(I16)))
-    pairs = column.load(VI)
-    return select(integer(half) > 0, pairs & -65536, pairs << 16).bits(VF)
+    return widen_bfloat(column.load(VI), half)
 
 
 def codes(form: Quantized, run: Value, quad: int, half: Operand) -> Value:
@@ -56,6 +53,9 @@ def embed(tile: Tile, form: Layout, by: str) -> None:
         if isinstance(form, Dense):
             with loop(0, tile.columns) as k:
                 out[row].at(k * 4).store(dense_weights(form, panel.at(k * (PANEL * form.item)), half).lane(lane))
+        elif isinstance(form, Paired):
+            with loop(0, tile.columns) as k:
+                out[row].at(k * 4).store(widen_bfloat(panel.at(k // 2 * LINE + half * 64).load(VI), k % 2).lane(lane))
         else:
             _unpack_row(form, panel, half, lane, out[row], tile.columns)
         if isinstance(form, Quantized) and form.rotated:

@@ -3,7 +3,7 @@
 from functools import reduce
 from operator import add
 
-from nextoken.backends.cpu.kernels.arithmetic import dot_bytes, fma, prefetch
+from nextoken.backends.cpu.kernels.arithmetic import bfloat_products, dot_bytes, fma, prefetch
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.matmul import AHEAD
 from nextoken.backends.cpu.kernels.vector import I32, VF, VI, Var, const, isa, loop
@@ -27,16 +27,20 @@ def read(tile: Tile) -> None:
 
 
 @kernel
-def multiply(tile: Tile, integers: bool) -> None:
-    """`columns` multiply-adds in each of 16 lanes."""
-    place, kind = tile.buffer().start, VI if integers else VF
+def multiply(tile: Tile, operands: str) -> None:
+    """`columns` multiply-adds of 32 bits of `operands`, in each of 16 lanes."""
+    place, kind = tile.buffer().start, VI if operands == "int8" else VF
     sums = [Var(place.at(64 * i).load(kind)) for i in range(chains())]
-    weights, x = place.load(kind), place.at(64).load(kind)
+    weights, x = place.load(VI), place.at(64).load(VI)
     with loop(0, tile.columns, chains()):
         for sum in sums:
-            before = sum.get()
-            if integers and isa().dot not in ("vnni", "sdot"):  # or the multiplication would be hoisted out of the loop
-                sum.set(dot_bytes(before, before, place.load(I32), False))
-            else:
-                sum.set(dot_bytes(before, weights, x.lane(), False) if integers else fma(weights, x, before))
+            if operands == "float32":
+                sum.set(fma(weights.bits(VF), x.bits(VF), sum.get()))
+            elif operands == "bfloat16":
+                for product in bfloat_products():
+                    sum.set(product(sum.get(), weights, x))
+            elif isa().dot in ("vnni", "sdot"):
+                sum.set(dot_bytes(sum.get(), weights, x.lane(), False))
+            else:  # or the multiplication would be hoisted out of the loop
+                sum.set(dot_bytes(before := sum.get(), before, place.load(I32), False))
     place.store(reduce(add, (sum.get() for sum in sums)))

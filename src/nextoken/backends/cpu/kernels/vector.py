@@ -19,6 +19,16 @@ F16, F32, PTR, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidTy
 LANES = 16
 
 
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    """llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _Bfloat()
+
+
 def vector(element: Type, lanes: int = LANES) -> Type:
     return ir.VectorType(element, lanes)
 

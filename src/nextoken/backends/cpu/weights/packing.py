@@ -26,6 +26,15 @@ def pack_dense(form: Dense, rows: Array, out: Array) -> None:
     target[...] = panels.transpose(0, 2, 1)
 
 
+def pack_pairs(rows: Array, out: Array) -> None:
+    """Round floating-point rows to bfloat16, in the `Paired` layout."""
+    from ml_dtypes import bfloat16  # a slow import, which other precisions may not need
+
+    narrow = np.zeros((len(rows), round_up(rows.shape[1], 2)), bfloat16)
+    narrow[:, : rows.shape[1]] = rows
+    pack_dense(Dense("float32"), narrow, out)
+
+
 def pack_codes(form: Quantized, rows: Codes, out: Array) -> None:
     blocks = out.reshape(len(out), -1, form.block_bytes)
     shape = (len(out), PANEL, blocks.shape[1])

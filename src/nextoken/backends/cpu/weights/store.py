@@ -13,7 +13,7 @@ from nextoken.backends.cpu.kernels.isa import Isa
 from nextoken.backends.cpu.kernels.jit import run_once
 from nextoken.backends.cpu.kernels.panels import embed
 from nextoken.backends.cpu.layouts import PANEL, TOKEN_FIELDS, Dense, Layout, Quantized, layout_of, weight_bytes
-from nextoken.backends.cpu.weights.packing import pack_codes, pack_dense, unpack_codes
+from nextoken.backends.cpu.weights.packing import pack_codes, pack_dense, pack_pairs, unpack_codes
 from nextoken.backends.cpu.weights.quant_kernels import CpuKernels
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Codes, Tensor, Weights
@@ -59,9 +59,12 @@ class Matrix:
         if isinstance(self.form, Quantized):
             assert isinstance(rows, Codes)
             pack_codes(self.form, rows, out)
-        else:
-            assert not isinstance(rows, Codes)
+            return
+        assert not isinstance(rows, Codes)
+        if isinstance(self.form, Dense):
             pack_dense(self.form, rows, out)
+        else:
+            pack_pairs(rows, out)
 
 
 def packed_bytes(plan: Plan, formats: Mapping[str, Format]) -> int:
@@ -113,7 +116,7 @@ class Store:
 
     def _packing(self, name: str, tensor: Tensor) -> list[Callable[[], None]]:
         matrix = self.matrices[name]
-        if isinstance(form := matrix.form, Dense):
+        if not isinstance(form := matrix.form, Quantized):
             return matrix.packing(tensor.read if tensor.stored == form.dtype else tensor.floats)
         if not form.rotated:
             return matrix.packing(tensor.read)
