@@ -218,11 +218,11 @@ def test_a_file_that_changes_while_open(llama, shrink):
         assert weights.digest != open_checkpoint(llama).weights.digest
 
 
-def test_an_adapter_is_refused_beside_its_base_or_alone(llama):
+def test_an_adapter_with_no_weights_is_refused_beside_its_base_or_alone(llama):
     (llama / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    refused(llama, "adapter_config.json", "merge_and_unload")
+    refused(llama, "adapter_config.json", "no weights in adapter_model.safetensors")
     (llama / "config.json").unlink()
-    refused(llama, "adapter_config.json", "merge_and_unload")
+    refused(llama, "adapter_config.json", "no weights in adapter_model.safetensors")
 
 
 @pytest.mark.parametrize(

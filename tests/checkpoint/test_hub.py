@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
+from safetensors.numpy import save_file
 from support.gguf_files import TEMPLATE, write_gguf
 from support.tiny import edit_json, write_tiny
 
@@ -169,6 +170,19 @@ def test_a_cache_without_the_adapter_does_not_run_as_the_base_model(hub, llama):
     cache_as_another_program_would()
     with pytest.raises(CheckpointError, match="adapter"):
         open_checkpoint("own/llama")
+
+
+def test_an_adapter_on_the_hub_brings_its_base(hub, llama):
+    (lora := llama.with_name("lora")).mkdir()
+    settings = {"peft_type": "LORA", "r": 2, "base_model_name_or_path": "own/llama"}
+    (lora / "adapter_config.json").write_text(json.dumps(settings))
+    module, ones = "base_model.model.model.layers.0.self_attn.o_proj", np.ones((2, 60), np.float32)
+    factors = {f"{module}.lora_A.weight": ones, f"{module}.lora_B.weight": ones.reshape(60, 2)}
+    save_file(factors, lora / "adapter_model.safetensors")
+    identity = open_checkpoint("own/lora").identity
+    hub.requests.clear()
+    assert identity == open_checkpoint("own/llama", adapter="own/lora").identity != open_checkpoint(llama).identity
+    assert not hub.requests
 
 
 @pytest.mark.parametrize("fault", ["offline", 429, 401])

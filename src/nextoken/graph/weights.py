@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from nextoken.arrays import Array, Floats
+from nextoken.graph.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,36 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """A LoRA update of a matrix: scale · up · down."""
+
+    down: Tensor  # A, [rank, inputs]. The parts of a fused projection share one.
+    up: Tensor  # B, [outputs, rank]
+    scale: float
+
+    def added_to(self, base: Tensor) -> Tensor:
+        def read(start: int, stop: int) -> Array:
+            return base.floats(start, stop) + self.scale * self.up.floats(start, stop) @ self.down.floats()
+
+        return Tensor(base.shape, "float32", read)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """How adapted weights come from a base model's, for a back end that keeps the two apart."""
+
+    name: str
+    base_plan: Plan
+    base: "Weights"
+    tensors: Mapping[str, Tensor]  # before the updates: the base's own objects, but for those that the adapter replaces
+    updates: Mapping[str, LowRank]  # by the name of a `Linear`'s weight
+
+
+@dataclass(frozen=True)
 class Weights:
     tensors: Mapping[str, Tensor]  # by the names in `Plan.weights`
     stored_digest: Callable[[], str] | None = None  # None for weights made in memory, which are never cached on disk
+    adapter: Adapter | None = None  # `tensors` and the digest already include it
 
     @cached_property
     def digest(self) -> str:

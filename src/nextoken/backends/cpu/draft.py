@@ -3,11 +3,9 @@
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.kv_cache import KvCache, cache_layout
-from nextoken.backends.cpu.preparation import Preparation
-from nextoken.backends.cpu.weights.store import packed_bytes
+from nextoken.backends.cpu.preparation import Preparation, prepared_bytes
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
-from nextoken.quant.formats import choose_formats
 from nextoken.system import memory
 
 
@@ -17,7 +15,7 @@ class CpuCopy(QuantizedCopy):
 
     @property
     def size(self) -> int:
-        return packed_bytes(self._plan, choose_formats(self._plan, self._weights, "draft"))
+        return prepared_bytes(self._plan, self._weights, "draft")
 
     def open(
         self, threads: int | None = None, progress: Progress | None = None, cached_only: bool = False
@@ -27,7 +25,7 @@ class CpuCopy(QuantizedCopy):
             return None
         preparation = Preparation(self._plan, self._weights, "draft", target.isa)
         threads = threads or target.thread_pool.threads
-        store = preparation.cached() if cached_only else preparation.run(threads, progress)
+        store = preparation.cached(threads) if cached_only else preparation.run(threads, progress)
         return CpuBackend(self._plan, "draft", store, target.cache, target.thread_pool, target.isa) if store else None
 
 
@@ -35,7 +33,7 @@ def open_draft_model(
     target: CpuBackend, plan: Plan, weights: Weights, context: int, progress: Progress | None
 ) -> Backend:
     """Another, smaller model at 5 bits, on the target's threads. Its own cache has room for two full contexts."""
-    size = packed_bytes(plan, choose_formats(plan, weights, "draft"))
+    size = prepared_bytes(plan, weights, "draft")
     spare = memory.require("the draft model", {"the draft model": size})
     layout = cache_layout(plan, True, context, 0)
     cache = KvCache(plan, True, layout.with_budget(min(2 * layout.sequence_bytes(context), spare // 4)))

@@ -67,6 +67,16 @@ class Matrix:
             pack_pairs(rows, out)
 
 
+@dataclass(frozen=True)
+class Lora:
+    """Where a matrix's update is in the store. Its A is the rows of `down` from `first` on, and `up` is B, scaled."""
+
+    down: str
+    first: int
+    up: str
+    back: str  # Aᵀ, for the backward pass. Only a store at `exact` holds it.
+
+
 def packed_bytes(plan: Plan, formats: Mapping[str, Format]) -> int:
     layouts = {name: layout_of(form) for name, form in formats.items()}
     return sum(sum(weight_bytes(shape, layouts.get(name))) for name, shape in plan.weights.items())
@@ -76,9 +86,11 @@ class Store:
     """Weights with no format in `formats` are kept as flat float32."""
 
     def __init__(self, plan: Plan, formats: Mapping[str, Format], isa: Isa) -> None:
-        self._shapes, self._isa = plan.weights, isa
+        self._shapes, self._isa = dict(plan.weights), isa
         self.memory = reserve(packed_bytes(plan, formats))
+        self.size = self.memory.nbytes
         self.matrices: dict[str, Matrix] = {}
+        self.loras: Mapping[str, Lora] = {}
         self._vectors: dict[str, Floats] = {}
         rest = self.memory
         for name in sorted(plan.weights, key=lambda name: name == "embed"):  # a tied head is read last
