@@ -53,6 +53,7 @@ def load(
     cache_bytes: int | str | None = None,
     progress: Progress | None = None,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     draft: str | os.PathLike[str] | None = None,
     **unknown: Never,
 ) -> Model:
@@ -61,6 +62,7 @@ def load(
     `precision` is "exact", "bf16", or quantization to "q8" or "q4". `context` lowers the model's own. `speculate` is
     speculative decoding, which changes no reply. `chat_template` is a template's text. `cache_bytes` caps the KV and
     prefix cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are prepared.
+    `adapter` is a LoRA adapter's folder or hub id; given as `source`, an adapter brings its own base model.
     `draft` names a smaller model with the same vocabulary, to draft for this one.
     """
     # Whatever can be refused without the model is refused before it is downloaded.
@@ -79,7 +81,7 @@ def load(
 
         check_template(chat_template)
 
-    checkpoint = open_checkpoint(source, context)
+    checkpoint = open_checkpoint(source, context, adapter)
     context = context or (checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context)
     if draft is not None:
         _require(checkpoint, "generate", "take a draft model")

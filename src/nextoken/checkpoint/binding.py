@@ -10,7 +10,7 @@ import numpy as np
 
 from nextoken.architecture import Architecture, Attention
 from nextoken.arrays import Array, Floats
-from nextoken.checkpoint import digests, stored
+from nextoken.checkpoint import digests, fine_tunes, stored
 from nextoken.checkpoint.stored import Encoding, Entry
 from nextoken.errors import CheckpointError
 from nextoken.families.family import Stored, TensorTable
@@ -34,7 +34,7 @@ def bind(
     """
     layouts = _layouts(table)
     entries = dict(entries)
-    embed, head = (f"{layouts[module].name}.weight" for module in ("embed", "unembed"))
+    embed, head = stored_name(table, "embed"), stored_name(table, "unembed")
     if model.tied and head in entries:
         if entries.setdefault(embed, entries[head]).equals(entries[head]):
             del entries[head]
@@ -55,10 +55,11 @@ def bind(
     tensors: dict[str, Tensor] = {}
     for name, (layout, members) in needed.items():
         if name not in entries:
-            raise CheckpointError(f"{origin} has no tensor {name}, which its config calls for. Is a file incomplete?")
+            cause = fine_tunes.why_no_tensor(name, entries, name == head)
+            raise CheckpointError(f"{origin} has no tensor {name}, which its config calls for. {cause}")
         shapes = [plan.weights[member] for member in members]
-        views = _views(entries[name], layout, shapes, heads.get(members[0], 1))
-        tensors.update(zip(members, views, strict=True))
+        parts = views(entries[name], layout, shapes, heads.get(members[0], 1))
+        tensors.update(zip(members, parts, strict=True))
     digest = partial(digests.of_tensors, {name: entries[name] for name in needed})
     return model, plan, Weights({name: tensors[name] for name in plan.weights}, digest)
 
@@ -82,11 +83,16 @@ def sources(plan: Plan, table: TensorTable) -> dict[str, tuple[Stored, list[str]
     return found
 
 
+def stored_name(table: TensorTable, module: str) -> str:
+    """Of the weight of a module outside the blocks."""
+    return f"{_layouts(table).get(module, Stored(module)).name}.weight"
+
+
 def _layouts(table: TensorTable) -> dict[str, Stored]:
     return {module: Stored(place) if isinstance(place, str) else place for module, place in table.items()}
 
 
-def _views(entry: Entry, layout: Stored, shapes: list[tuple[int, ...]], heads: int) -> list[Tensor]:
+def views(entry: Entry, layout: Stored, shapes: list[tuple[int, ...]], heads: int) -> list[Tensor]:
     """One stored tensor as the one or more weights that are stacked in it."""
     if layout.single:
         entry = _shaped(entry, (1,))
@@ -134,8 +140,8 @@ def _refuse_unused(unused: Mapping[str, Entry], layouts: Iterable[Stored], spare
     for name, entry in unused.items():
         if _ADAPTER.search(name):
             raise CheckpointError(
-                f"{entry.file.path} holds the tensor {entry.name!r:.120} of an adapter, which nextoken does not apply. "
-                "Merge it into the weights with peft's merge_and_unload, and save the model again."
+                f"{entry.file.path} holds the tensor {entry.name!r:.120} of an adapter among the model's own. "
+                "Save the peft model with its save_pretrained, or merge it with merge_and_unload and save that."
             )
         if not spares or (name.partition(".")[0] in modules and not _BUFFER.search(name)):
             raise CheckpointError(

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
 
 from nextoken import families
 from nextoken.architecture import Architecture
-from nextoken.checkpoint import digests
-from nextoken.checkpoint.binding import bind
+from nextoken.checkpoint import digests, fine_tunes
+from nextoken.checkpoint.binding import bind, stored_name
 from nextoken.checkpoint.experts import unstacked
 from nextoken.checkpoint.files import LARGEST_JSON, File, read_config
 from nextoken.checkpoint.opened import Checkpoint, check_context
@@ -21,7 +22,6 @@ from nextoken.text.tokenizer import Tokenizer
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER = "adapter_config.json"
 MOST_TENSORS = 1 << 18  # with each expert's counted apart
 
 
@@ -29,10 +29,7 @@ def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
     family, model, tokenizer, pooling = read_settings(folder, name, context)
     entries = _tensors(weight_files(folder), family)
     if not entries:
-        raise CheckpointError(
-            f"{name} has no weights in {WEIGHTS}. nextoken does not open pickle files such as pytorch_model.bin, "
-            "because they can run code: save the model with transformers' save_pretrained, which writes safetensors."
-        )
+        raise CheckpointError(f"{name} has no weights in {WEIGHTS}. {fine_tunes.why_no_weights(folder, WEIGHTS)}")
     shards = _shards(folder)  # saving into a used folder can leave the old weights beside the new
     doubled = shards and shards != weight_files(folder) and all(shard.exists() for shard in shards)
     if doubled and digests.of_tensors(_tensors(shards, family)) != digests.of_tensors(entries):
@@ -40,6 +37,9 @@ def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
             f"{name} has one set of weights in {WEIGHTS} and another in the shards that {INDEX} lists. "
             "Remove whichever of those two files is out of date."
         )
+    table = entries.get(stored_name(family.tensors, "embed"))
+    if table and table.shape and model.vocabulary < tokenizer.size <= table.shape[0]:
+        model = replace(model, vocabulary=table.shape[0])  # tokens were added, and the config still has the old size
     return Checkpoint(name, *bind(model, family.tensors, entries, name), tokenizer, pooling)
 
 
@@ -47,13 +47,8 @@ def read_settings(
     folder: Path, name: str, context: int | None
 ) -> tuple[Family, Architecture, Tokenizer, Pooling | None]:
     """All that can be read, and refused, without the weights."""
-    if (folder / ADAPTER).exists():
-        raise CheckpointError(
-            f"{name} has an {ADAPTER}, and nextoken does not apply adapters. Merge it into its base model with "
-            "peft's merge_and_unload, and save that to a new folder."
-        )
     if not (folder / CONFIG).exists():
-        raise CheckpointError(f"{name} has no {CONFIG}. Give the folder that holds it, or the path of a .gguf file.")
+        raise CheckpointError(f"{name} has no {CONFIG}. {fine_tunes.why_no_config(folder)}")
     config = read_config(folder / CONFIG, context)
     if (named := config.values.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
         raise config.error(
@@ -71,7 +66,9 @@ def read_settings(
         return [token for each in configs for token in each.ids(key) if 0 <= token < model.vocabulary]
 
     tokenizer = Tokenizer.from_folder(
-        folder, start_id=next(iter(ids("bos_token_id")), None), end_ids=tuple(dict.fromkeys(ids("eos_token_id")))
+        fine_tunes.tokenizer_folder(folder),
+        start_id=next(iter(ids("bos_token_id")), None),
+        end_ids=tuple(dict.fromkeys(ids("eos_token_id"))),
     )
     model, pooling = read_pooling(folder, config, model, tokenizer)
     return family, model, tokenizer, pooling
@@ -96,10 +93,10 @@ def _shards(folder: Path) -> list[Path]:
 def _tensors(paths: list[Path], family: Family) -> dict[str, Entry]:
     """By their names without a prefix."""
     found: dict[str, Entry] = {}
-    for count, entry in enumerate(entry for path in paths for entry in _entries(File(path))):
+    for count, entry in enumerate(entry for path in paths for entry in read_entries(File(path))):
         if count == MOST_TENSORS:
             raise CheckpointError(f"{entry.file.path} brings the model past the limit of {MOST_TENSORS:,} tensors.")
-        first = found.setdefault(_without_prefix(entry.name, family.prefixes), entry)
+        first = found.setdefault(without_prefix(fine_tunes.unwrapped(entry.name), family.prefixes), entry)
         if not first.equals(entry):
             raise CheckpointError(
                 f"{first.name!r:.120} in {first.file.path} and {entry.name!r:.120} in {entry.file.path} are one weight "
@@ -108,7 +105,7 @@ def _tensors(paths: list[Path], family: Family) -> dict[str, Entry]:
     return found
 
 
-def _entries(file: File) -> Iterator[Entry]:
+def read_entries(file: File) -> Iterator[Entry]:
     """The library checks the header, but does not tell where tensors lie, so the header is then read for that."""
     start = 8 + int.from_bytes(file.head(8), "little")
     if start > LARGEST_JSON or file.head(9)[8:] not in (b"{", b""):
@@ -131,5 +128,5 @@ def _entries(file: File) -> Iterator[Entry]:
         yield from unstacked(Entry(file, name, start + first, last - first, tuple(item["shape"]), encoding))
 
 
-def _without_prefix(name: str, prefixes: tuple[str, ...]) -> str:
+def without_prefix(name: str, prefixes: tuple[str, ...]) -> str:
     return next((name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)), name)

@@ -13,7 +13,8 @@ from huggingface_hub import constants
 
 from nextoken.checkpoint import gguf_names, pooling
 from nextoken.checkpoint.files import read_config
-from nextoken.checkpoint.folder import ADAPTER, CONFIG, GENERATION, INDEX, WEIGHTS, read_settings, weight_files
+from nextoken.checkpoint.folder import CONFIG, GENERATION, INDEX, WEIGHTS, read_settings, weight_files
+from nextoken.checkpoint.lora_config import ADAPTER, ADAPTER_WEIGHTS, LoraConfig
 from nextoken.errors import CheckpointError, NextokenError
 from nextoken.text import files as text_files
 
@@ -41,12 +42,16 @@ class Repository:
     def folder(self, context: int | None = None) -> Path:
         """The files of a safetensors model. Weights are fetched last, once all else is known to be runnable."""
         cached = self.snapshot()
-        if cached and _opens(cached):
-            return self._completed(cached)
+        if cached and _opens(cached) and _opens(cached := self._completed(cached)):  # it may have gained an adapter
+            return cached
         commit, files = self.listing()
         folder = self._small_files(commit, files)
-        read_settings(folder, self.id, context)
         names = [WEIGHTS] if WEIGHTS in files else [path.name for path in weight_files(folder)]
+        if ADAPTER in files:
+            LoraConfig(folder)
+        if names or ADAPTER not in files:
+            read_settings(folder, self.id, context)
+        names += [ADAPTER_WEIGHTS] if {ADAPTER, ADAPTER_WEIGHTS} <= set(files) else []
         if absent := [name for name in names if name not in files]:
             raise CheckpointError(f"{self.id} lacks {absent[0]}, which its {INDEX} lists. Choose another revision.")
         return self.fetch(names, folder.name) if names else folder
@@ -107,7 +112,7 @@ class Repository:
         names = [name for name in _SMALL_FILES if name in files]
         folder = self.fetch(names)
         with suppress(OSError):  # a cache may be read-only
-            for name in set(_SMALL_FILES) - set(names):
+            for name in {*_SMALL_FILES, WEIGHTS} - set(files):
                 mark = _absent(folder.with_name(commit), name)
                 mark.parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
@@ -175,7 +180,11 @@ class Repository:
 
 
 def _opens(snapshot: Path) -> bool:
-    """Whether the files that every model has are there."""
+    """Whether the files that every model has are there, or an adapter that comes with no model."""
+    if (snapshot / ADAPTER).exists():
+        fetched = (snapshot / ADAPTER_WEIGHTS).exists()
+        if not fetched or not _offered(snapshot, [WEIGHTS, INDEX]):
+            return fetched
     weights = weight_files(snapshot)
     needed = [snapshot / CONFIG, snapshot / text_files.TOKENIZER, *weights]
     return bool(weights) and all(path.exists() for path in needed)
@@ -183,12 +192,17 @@ def _opens(snapshot: Path) -> bool:
 
 def _lacking(snapshot: Path) -> list[str]:
     """The small files that would be read, that are not cached, and that the repository may have."""
-    listed = _listed(snapshot)
     # With no list of the repository's files, the hub is not asked about pooling for a model that shows no sign of it.
-    pools = listed or (snapshot / pooling.MODULES).exists() or read_config(snapshot / CONFIG).has("type_vocab_size")
+    encoder = (snapshot / CONFIG).exists() and read_config(snapshot / CONFIG).has("type_vocab_size")
+    pools = _listed(snapshot) or (snapshot / pooling.MODULES).exists() or encoder
     read = (*_SETTINGS, *text_files.files_read(snapshot), *(pooling.FILES if pools else ()))
-    missing = [name for name in read if not (snapshot / name).exists()]
-    return [name for name in missing if (name in listed if listed else not _absent(snapshot, name).exists())]
+    return _offered(snapshot, [name for name in read if not (snapshot / name).exists()])
+
+
+def _offered(snapshot: Path, names: list[str]) -> list[str]:
+    """Those of the files that the repository may have."""
+    listed = _listed(snapshot)
+    return [name for name in names if (name in listed if listed else not _absent(snapshot, name).exists())]
 
 
 def _absent(snapshot: Path, name: str) -> Path:

@@ -37,7 +37,8 @@ def matrices_of(op: ops.Op) -> tuple[str, ...]:
 
 
 def is_quantized(weights: Weights) -> bool:
-    return any(isinstance(tensor.stored, Grid) for tensor in weights.tensors.values())
+    base = weights.adapter.base if weights.adapter else weights
+    return any(isinstance(tensor.stored, Grid) for tensor in base.tensors.values())
 
 
 def choose_formats(plan: Plan, weights: Weights, precision: str) -> dict[str, Format]:

@@ -8,12 +8,11 @@ from nextoken.backends.cache import cache_budget
 from nextoken.backends.cpu.backend import CpuBackend
 from nextoken.backends.cpu.kernels import isa as isas
 from nextoken.backends.cpu.kv_cache import KvCache, cache_layout
-from nextoken.backends.cpu.preparation import Preparation
+from nextoken.backends.cpu.preparation import Preparation, prepared_bytes
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool, default_threads
-from nextoken.backends.cpu.weights.store import packed_bytes
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
-from nextoken.quant.formats import choose_formats, is_quantized
+from nextoken.quant.formats import is_quantized
 from nextoken.system import memory
 
 
@@ -27,10 +26,9 @@ def open_cpu(
     progress: Progress | None,
 ) -> Backend:
     precision = precision or ("q8" if is_quantized(weights) else "exact")
-    formats = choose_formats(plan, weights, precision)
-    size = packed_bytes(plan, formats)
+    size = prepared_bytes(plan, weights, precision)
     if size > (free := memory.available()):
-        sizes = {name: packed_bytes(plan, choose_formats(plan, weights, name)) for name in ("exact", "q8", "q4")}
+        sizes = {name: prepared_bytes(plan, weights, name) for name in ("exact", "q8", "q4")}
         memory.require(f"precision {precision}", {f"precision {name}": size for name, size in sizes.items()})
     isa = isas.choose()
     thread_pool = ThreadPool(threads or default_threads(), isa)

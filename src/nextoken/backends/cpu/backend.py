@@ -33,9 +33,10 @@ class CpuBackend(Backend):
         self, plan: Plan, precision: str, store: Store, cache: KvCache, thread_pool: ThreadPool, isa: Isa
     ) -> None:
         self.precision, self.store, self.cache, self.thread_pool, self.isa = precision, store, cache, thread_pool, isa
-        self.layout, self.weight_bytes = cache.layout, store.memory.nbytes
+        self.layout, self.weight_bytes = cache.layout, store.size
         self._experts = [(store.matrices[op.weights[0]], op) for op in plan.ops if isinstance(op, ops.ExpertLinear)]
         self._matmuls = [store.matrices[op.weight] for op in plan.ops if isinstance(op, ops.Linear)]
+        self._matmuls += [store.matrices[name] for name in {n for x in store.loras.values() for n in (x.down, x.up)}]
         tokens = STEP_WEIGHTS // sum(matrix.rows * matrix.width for matrix in self._matmuls)
         self.chunk = min(max(round_up(tokens, 96), 96), 512)
         self._vocabulary = plan.vocabulary

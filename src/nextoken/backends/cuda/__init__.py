@@ -56,6 +56,8 @@ def open_cuda(
 ) -> Backend:
     if kinds := unsupported(plan):
         raise OptionError(f"The cuda back end does not run {' or '.join(kinds)}; use backend='cpu'.", "backend")
+    if weights.adapter:
+        raise OptionError("The cuda back end does not run adapters; use backend='cpu', or merge it in.", "backend")
     if not _installed():
         raise OptionError(f"The cuda back end {_INSTALL}.", "backend")
 

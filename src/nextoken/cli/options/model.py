@@ -22,6 +22,9 @@ class ModelOptions:
             metavar="NAME",
         ),
     ] = DEFAULT_MODEL
+    adapter: Annotated[
+        str | None, option("Model", "A LoRA adapter's folder or hub id, to apply to the model.", metavar="NAME")
+    ] = None
     precision: Annotated[
         str | None, option("Model", "exact (the default), bf16, or quantization to q8 or q4.", metavar="NAME")
     ] = None

@@ -6,6 +6,7 @@ from nextoken.backends.cpu.compiler.backward import lower_backward
 from nextoken.backends.cpu.compiler.builder import Builder
 from nextoken.backends.cpu.compiler.experts import EXPERT_OPS, ExpertLowering
 from nextoken.backends.cpu.compiler.jobs import Argument, Buffer, Call, Domain, Fixed, HostWork, Use
+from nextoken.backends.cpu.compiler.lora import add_update_backward, lower_adapted
 from nextoken.backends.cpu.compiler.recurrent import RECURRENT_OPS, lower_recurrent
 from nextoken.backends.cpu.kernels import attention, matmul, norms, panels, pointwise, rope
 from nextoken.backends.cpu.kv_cache import KvCache
@@ -96,6 +97,7 @@ class Lowering(Builder):
                 self._attend(op)
             case BackwardOp() if not isinstance(op, ON_HOST):
                 lower_backward(self, op)
+                add_update_backward(self, op)
             case _:
                 reads = tuple(self.buffers[name] for name in op.inputs if name in self.buffers)
                 native = any(not isinstance(reader, ON_HOST) for reader in self._readers[op.name])
@@ -127,7 +129,11 @@ class Lowering(Builder):
         matrix, (name,), out = self.store.matrices[op.weight], op.inputs, self.result(op)
         form, x = matrix.form, self._input(name, matrix)
         arguments = Use(out), Use(x, "rows"), Fixed(matrix.address, PANEL, form.panel_bytes(matrix.width))
-        self.schedule.call(Call(matmul.matmul(form, matrix.width), op.width, arguments, out), out.domain, matmul=True)
+        call = Call(matmul.matmul(form, matrix.width), op.width, arguments, out)
+        if op.weight in self.store.loras:
+            lower_adapted(self, op, call)
+        else:
+            self.schedule.call(call, out.domain, matmul=True)
         if op.bias:
             arguments = Use(out), Use(out), Fixed(self.store.vector(op.bias))
             self.schedule.call(Call(pointwise.add(), op.width, arguments, out), out.domain)
