@@ -41,9 +41,10 @@ _roofline_benchmark = cache(RooflineBenchmark)
 
 
 def _beside_roofline(field: Field, ours: Contender) -> dict[str, float]:
-    info = ours.adapter.info()
-    roofline = _roofline_benchmark(field.options.threads).measure(info["precision"])
+    precision = "exact" if ours.precision == "BF16" else ours.precision  # a file of that type runs as stored
+    roofline = _roofline_benchmark(field.options.threads).measure(precision)
     rates = ours.adapter.speed(field.options.prompt_tokens, field.options.new_tokens)
+    info = ours.adapter.info()
     return rates | {
         "bandwidth, GB/s": roofline.bandwidth / 1e9,
         "decode, % of bandwidth": 100 * rates["decode"] * info["step_bytes"] / roofline.bandwidth,

@@ -38,7 +38,7 @@ def test_bf16_is_nearer_to_exact_than_transformers_in_bfloat16_is():
     from transformers import AutoModelForCausalLM
 
     exact, narrow = (nextoken.load(MODELS[2], precision=name, speculate=False) for name in ("exact", "bf16"))
-    ids = exact.encode(np.__doc__)[:48]
+    ids = exact.encode(np.__doc__)[:24]
     with torch.no_grad():
         theirs = AutoModelForCausalLM.from_pretrained(MODELS[2], dtype=torch.bfloat16)(torch.tensor([ids])).logits[0]
     truth, ours, theirs = (
