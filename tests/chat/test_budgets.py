@@ -65,14 +65,6 @@ def test_a_long_chain_of_refs_works_on_a_small_stack(tiny, compiler):
         ({"json_schema": {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}}, "cannot"),
         ({"regex": "[bc]((a{1000}){1000}){1000}"}, "cannot go on"),
         ({"json_schema": {"type": "integer", "multipleOf": 999_999_937}}, "fuel"),
-        (
-            {
-                "json_schema": {
-                    "allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]
-                }
-            },
-            "too large",
-        ),
     ],
 )
 def test_blow_ups_are_refused(tiny, options, says):

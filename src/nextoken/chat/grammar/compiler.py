@@ -14,7 +14,7 @@ import numpy as np
 
 from nextoken.arrays import Floats
 from nextoken.chat.grammar.worker import OutOfTimeError, StoppedError, Worker, check_wanted
-from nextoken.errors import CapacityError, Code, OptionError
+from nextoken.errors import CapacityError, Code, NextokenError, OptionError
 from nextoken.text import Tokenizer
 
 # Budgets, in processor time. A reply's masks draw on a reserve, which each token tops up.
@@ -43,6 +43,7 @@ class _Account:
 
     reserve: float = RESERVE_SECONDS
     fault: str = ""
+    unchecked: str = ""  # why values cannot be validated
 
 
 class Grammar:
@@ -69,14 +70,26 @@ class Grammar:
 
     def mask(self, logits: Floats) -> None:
         if fault := self._account.fault:
-            message = f"The grammar cannot go on: {fault}. Simplify the schema or regex."
-            raise CapacityError(message, code=Code.GRAMMAR_TOO_COMPLEX)
+            raise _too_complex(fault)
         allowed = np.frombuffer(self._mask, np.uint8)
         np.minimum(logits, _CEILINGS.take(allowed, axis=0).ravel()[: len(logits)], out=logits)
 
     def accept(self, token: int) -> None:
         self.tokens.append(token)
         self.look_ahead()
+
+    def validate(self, schema: str, text: str, what: str) -> None:
+        """Check a finished value, for the sake of what a grammar cannot enforce. Both are JSON texts."""
+        account = self._account
+        try:
+            violation = account.unchecked or self._host.validate(schema, text)
+        except (OutOfTimeError, StoppedError):
+            account.unchecked = f"checking a value overruns the limit of {RESERVE_SECONDS:g} seconds, or of memory"
+        if account.unchecked:
+            raise _too_complex(account.unchecked)
+        if violation:
+            message = f"{what} breaks its schema: {violation}. State that rule in the prompt, or try another seed."
+            raise NextokenError(message, code=Code.SCHEMA_VIOLATION)
 
     def look_ahead(self) -> None:
         """Work out the next mask. A fault waits for `mask`, since the reply may end here."""
@@ -99,6 +112,11 @@ class Grammar:
             self._slow = spent > SLOW_SECONDS
             if self._slow:
                 self._host.rested_at = max(self._host.rested_at, time.monotonic() - spent) + 2 * spent
+
+
+def _too_complex(fault: str) -> CapacityError:
+    message = f"The grammar cannot go on: {fault}. Simplify the schema or regex."
+    return CapacityError(message, code=Code.GRAMMAR_TOO_COMPLEX)
 
 
 class _RefusedError(Exception):
@@ -148,6 +166,17 @@ class _Host:
         """Bring a grammar's matcher up to its last token. Taking up a reply again is not charged to it."""
         return self._in_turn(lambda: self._advance(grammar, seconds))
 
+    def validate(self, schema: str, text: str) -> str:
+        def work() -> str:
+            self._revive()
+            return str(self._call("validate", (schema, text), RESERVE_SECONDS)[0])
+
+        return self._in_turn(work)
+
+    def _revive(self) -> None:
+        if not (self._worker and self._worker.alive):
+            self._hold(Worker(self._vocabulary))
+
     def _in_turn(self, work: Callable[[], T]) -> T:
         """Work that loses a used worker gets a new one, since other grammars may have filled its memory."""
         with self._turn:
@@ -175,8 +204,7 @@ class _Host:
         return (finished, mask, fault), spent
 
     def _compile(self, lark: str) -> _Compiled:
-        if not (self._worker and self._worker.alive):
-            self._hold(Worker(self._vocabulary))
+        self._revive()
         if lark not in self.compiled:
             with self.roster:
                 used = {user.lark for user in self.users}

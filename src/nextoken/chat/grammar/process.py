@@ -1,21 +1,27 @@
 """The program of a grammar worker: llguidance's matchers, answering calls on standard input.
 
-It runs as a script and imports nothing of nextoken, so that it starts quickly. `worker.py` is the other end.
+It runs as a script and imports little of nextoken, so that it starts quickly. `worker.py` is the other end.
 """
 
 import os
 import pickle
+import re
 import sys
 import threading
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import IO, Any
 
 import llguidance
 import psutil
 import tokenizers
 
-STACK_BYTES = 128 << 20  # llguidance recurses once for each `$ref` of a chain
+from nextoken.chat.grammar.schema.distinct import DistinctMatcher, Spellings
+from nextoken.chat.grammar.schema.document import Document, SchemaError
+from nextoken.chat.grammar.schema.lark import to_lark
+
+STACK_BYTES, STACK_FRAMES = 128 << 20, 100_000  # compiling recurses for each `$ref` of a chain
 MAX_DICTATED_BYTES = 50_000  # they are all tokenized again for each token
 
 
@@ -45,12 +51,18 @@ class Matchers:
     def __init__(self, tokenizer_json: str, tokens: list[bytes], ends: list[int]) -> None:
         vocabulary = _Vocabulary(tokenizers.Tokenizer.from_str(tokenizer_json), tokens, ends[0])
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=ends)
-        self.held: dict[int, llguidance.LLMatcher] = {}
+        self._spellings = Spellings(tokens)
+        self.held: dict[int, DistinctMatcher] = {}
 
     def compile(self, key: int, lark: str) -> str:
         """Why the grammar cannot be used, or nothing."""
+        try:
+            lark = re.sub("(?m)^%schema (.*)", lambda line: to_lark(_document(line[1])), lark)
+        except SchemaError as error:
+            return str(error)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = self.held[key] = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+        self.held[key] = DistinctMatcher(matcher, self._spellings)
         if len(matcher.compute_ff_bytes()) > MAX_DICTATED_BYTES:
             return f"it dictates more than the limit of {MAX_DICTATED_BYTES:,} bytes in a row"
         if not matcher.is_error():
@@ -60,12 +72,20 @@ class Matchers:
     def advance(self, key: int, compiled: int, tokens: list[int]) -> tuple[bool, bytes, str]:
         """After these tokens: whether the text is complete, the next token's mask, and why there is none, if so."""
         if key not in self.held:
-            self.held[key] = self.held[compiled].deep_copy()
-        matcher = self.held[key]
+            self.held[key] = DistinctMatcher(self.held[compiled].matcher.deep_copy(), self._spellings)
+        place = self.held[key]
         for token in tokens:
-            matcher.consume_token(token)
+            place.consume(token)
+        matcher = place.matcher
         finished = matcher.is_stopped() and not matcher.is_error()
-        return finished, matcher.compute_bitmask(), _reason(matcher)
+        return finished, place.mask(), _reason(matcher)
+
+    def validate(self, schema: str, text: str) -> str:
+        """How a JSON text breaks a schema, or nothing."""
+        return _document(schema).violation(text)
+
+
+_document = lru_cache(256)(Document)
 
 
 class _Vocabulary:
@@ -139,6 +159,7 @@ def _main(parent: psutil.Process) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    sys.setrecursionlimit(STACK_FRAMES)
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=_serve, daemon=True).start()
     with suppress(psutil.Error):  # a parent that is killed during a call can no longer stop it

@@ -13,20 +13,22 @@ from nextoken.text.tokenizer import check_text
 MAX_SCHEMA_LENGTH = 200_000
 MAX_REGEX_LENGTH = 20_000
 
-# One line, spaced as `json.dumps` does. Left free, a small model can write white space until it runs out of tokens.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-
-def json_rule(schema: Any, option: str, lenient: bool = False) -> str:
-    """A schema as the body of a Lark rule. With `lenient`, keywords that cannot be enforced are passed over."""
+def schema_text(schema: Any, option: str) -> str:
+    """A schema, or a pydantic model's, as one line of JSON."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):
         raise OptionError(f"{option} must be a JSON schema, as a dict, not {type(schema).__name__}.", option)
-    text = json.dumps(plain(schema, option) | {"x-guidance": LAYOUT | {"lenient": lenient}}, ensure_ascii=False)
+    text = json.dumps(plain(schema, option), ensure_ascii=False)
     if len(text) > MAX_SCHEMA_LENGTH:
         raise OptionError(f"{option} has {len(text):,} characters. The limit is {MAX_SCHEMA_LENGTH:,}.", option)
-    return f"%json {text}"
+    return text
+
+
+def json_rule(schema: Any, option: str) -> str:
+    """A schema as the body of a Lark rule. The worker translates its `%schema` line, under its budget."""
+    return f"%lark {{\n%schema {schema_text(schema, option)}\n}}"
 
 
 def regex_rule(regex: Any) -> str:
