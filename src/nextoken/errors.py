@@ -11,6 +11,7 @@ class Code(StrEnum):
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
     GRAMMAR_TOO_COMPLEX = "grammar_too_complex"  # a schema or regex passed its own budget during the reply
+    SCHEMA_VIOLATION = "schema_violation"  # a finished value breaks a rule that its grammar could not enforce
     INVALID_CHECKPOINT = "invalid_checkpoint"
     CAPACITY_EXCEEDED = "capacity_exceeded"  # the same request may succeed with more memory or a larger cache
 

@@ -137,6 +137,10 @@ class RequestMaker:
             prompt=self.prompt(prompt),
             constraint=self._grammar(json_schema, regex, offer) if constrained else None,
         )
+        if offer or json_schema is not None:
+            from nextoken.chat.grammar.check import schema_check
+
+            request.check = schema_check(request.constraint, json_schema, offer)
         request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
         return request
 

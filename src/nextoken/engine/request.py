@@ -34,6 +34,7 @@ class Request:
     continues: bool = True  # the reply's text joins the prompt's; a chat reply stands alone
     choice: int = 0  # which of several replies to one prompt this is
     constraint: Constraint | None = None
+    check: Callable[[str, bool], None] | None = None  # (text, whether it is whole): may fail a finished reply
     ignore_end: bool = False  # an end token is a token like any other
     cache: bool = True  # False: every step recomputes all positions
     cache_salt: str | None = None  # only requests with the same one share prefixes

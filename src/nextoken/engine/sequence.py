@@ -145,9 +145,11 @@ class Sequence:
         """Complete the reply."""
         if rest := self._text.finish():
             self._show(rest, None)
-        prompt = len(self.request.prompt)
+        prompt, text = len(self.request.prompt), "".join(self._shown)
+        if self.request.check:
+            self.request.check(text, why in ("end token", "constraint"))
         self.reply = Reply(
-            text="".join(self._shown),
+            text=text,
             ids=self.tokens[prompt:],
             finish_reason="length" if why in ("max_tokens", "context") else "stop",
             stopped_by=why,
