@@ -116,10 +116,3 @@ def test_a_template_whose_calls_cannot_be_parsed_still_makes_a_prompt(tiny_folde
 def test_other_templates_are_refused(tiny_folder, template, says):
     with pytest.raises(nextoken.PromptError, match=says):
         nextoken.load(tiny_folder, chat_template=template).chat("Hi", tools=TOOLS)
-
-
-def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced(tiny):
-    function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
-    assert tiny.chat("Hi", tools=[function], max_tokens=1).prompt_tokens
-    with pytest.raises(nextoken.OptionError, match="uniqueItems"):
-        tiny.chat("Hi", tools=[function | {"strict": True}])

@@ -62,7 +62,7 @@ def schema(value):
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         (schema({"type": "thing"}), "response_format"),
-        (schema({"type": "array", "uniqueItems": True}), "response_format"),
+        (schema({"type": "nonsense"}), "response_format"),
         (schema({"description": "x" * 200_000}), "response_format"),
     ],
 )

@@ -27,6 +27,7 @@ class Tools:
             raise OptionError("tools has two functions with one name. Rename one.", "tools")
         if len(functions) > MAX_TOOLS or len(json.dumps(functions)) > MAX_SCHEMA_LENGTH:
             raise OptionError(f"tools is past the limit of {MAX_TOOLS} or {MAX_SCHEMA_LENGTH:,} characters.", "tools")
+        self.parameters = {name: _parameters(function) for name, function in self._functions.items()}
         self._mode, self._callable = self._chosen("auto" if choice is None else choice)
         self._parallel = parallel and self._mode != "named"
         self.format = detect_format(tokenizer).format
@@ -39,7 +40,7 @@ class Tools:
         """In Lark. `answer` is the rule for a reply that calls nothing; without one, that reply is free text."""
         opener, closer = json.dumps(self.format.opener), json.dumps(self.format.closer)
         functions = list(enumerate(self._callable))
-        lines = [f"arguments_{i}: {_arguments(self._functions[name])}" for i, name in functions]
+        lines = [f"arguments_{i}: {json_rule(self.parameters[name], 'tools')}" for i, name in functions]
         calls = (
             f'{json.dumps(self.format.head(name), ensure_ascii=False)} arguments_{i} "}}"' for i, name in functions
         )
@@ -85,7 +86,7 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _arguments(function: dict[str, Any]) -> str:
+def _parameters(function: dict[str, Any]) -> dict[str, Any]:
     """A function takes the parameters that it lists and no others, unless its schema says so."""
     schema, what = function.get("parameters") or {"properties": {}}, f"The parameters of {function['name']}"
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
@@ -93,4 +94,4 @@ def _arguments(function: dict[str, Any]) -> str:
     listed, required = schema.get("properties"), schema.get("required", [])
     complete = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
     closed = {"additionalProperties": False} if complete and not schema.keys() & _OPEN_KEYWORDS else {}
-    return json_rule({"type": "object"} | schema | closed, "tools", lenient=not function.get("strict"))
+    return {"type": "object"} | schema | closed
