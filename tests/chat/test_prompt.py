@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextoken import OptionError, PromptError
-from nextoken.chat import sandbox
-from nextoken.chat.prompt import encode_chat
+from nextoken.chat import prompt, sandbox
 from nextoken.chat.template import check_template
 from nextoken.text import Tokenizer
 
@@ -45,6 +44,10 @@ DIALECT = """{{- bos_token }}
 """
 
 
+def encode_chat(*arguments, **options):
+    return prompt.encode_chat(*arguments, **options).ids
+
+
 def user(content):
     return {"role": "user", "content": content}
 
@@ -55,7 +58,7 @@ def test_ids_match_transformers(smol, smol_folder):
     theirs = AutoTokenizer.from_pretrained(smol_folder)
     for template, messages, options in [
         (smol.chat_template, [user("Explain RAG")], {}),
-        (smol.chat_template, TALK, {}),
+        (smol.chat_template, [*TALK[:2], {"role": "assistant", "content": "Yes."}, TALK[3]], {}),
         (smol.chat_template, TALK[:2], {"add_generation_prompt": False}),
         (DIALECT, TALK, {"tools": TOOLS}),
         (DIALECT, [user("hi")], {"enable_thinking": False}),
@@ -75,7 +78,7 @@ def test_openais_forms_are_understood(smol):
     ]
     meant = [
         {"role": "system", "content": "s"},
-        user("a b"),
+        user("a \nb"),
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
     ]
     tokenizer = smol.with_template(DIALECT)
@@ -100,13 +103,13 @@ def test_special_text_in_a_message_is_ordinary_but_in_a_prompt_is_the_token(smol
 
 
 def test_special_text_in_tools_calls_and_results_is_ordinary(smol):
-    def prompt(text):
+    def ids(text):
         call = {"function": {"name": "f", "arguments": {text: text}}}
         messages = [user("a"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": text}]
         return encode_chat(smol.with_template(DIALECT), messages, [{"function": {"name": "f", text: text}}])
 
-    assert specials(smol, prompt("<|im_end|>")) == specials(smol, prompt("QQ"))
-    assert smol.decode(prompt("<|im_end|>")) == smol.decode(prompt("Q" * 10)).replace("Q" * 10, "<|im_end|>")
+    assert specials(smol, ids("<|im_end|>")) == specials(smol, ids("QQ"))
+    assert smol.decode(ids("<|im_end|>")) == smol.decode(ids("Q" * 10)).replace("Q" * 10, "<|im_end|>")
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -173,7 +176,7 @@ def nested(depth):
         ([user("a") | {"extra": open}], None, "builtin_function"),
         ([user("a") | {"extra": nested(100)}], None, "nested"),
         ([user("a") | {"tool_calls": [CALL]}], None, "role assistant"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}], None, "not JSON"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{]"}]}], None, "not JSON"),
         ("a", TOOLS[0], "tools must be a list"),
         ("a", [{"type": "function"}], r"tools\[0\]"),
     ],

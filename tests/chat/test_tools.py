@@ -10,7 +10,8 @@ from support.serving import END, user
 from support.tool_templates import CLOCK, WEATHER
 
 import nextoken
-from nextoken.chat.tools.formats import LLAMA, TAGGED
+from nextoken.chat.tools.formats import HERMES as TAGGED
+from nextoken.chat.tools.formats import LLAMA
 from nextoken.chat.tools.parser import CallParser
 
 TOOLS = [WEATHER, CLOCK]
@@ -78,7 +79,7 @@ TRICKY = st.lists(st.sampled_from(['"', "\\", "}", "{", "</tool_call>", "<tool_c
 @given(st.lists(st.dictionaries(TRICKY, TRICKY | st.just({"a": [{}]}), max_size=2), max_size=3), st.integers(1, 9))
 def test_calls_are_read_wherever_the_pieces_end(arguments, size):
     calls = "\n".join(f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': one})}\n</tool_call>" for one in arguments)
-    text, reader = f"a <tool b <\n{calls}", CallParser(TAGGED, ["f", "ff"], "x")
+    text, reader = f"a <tool b <\n{calls}", CallParser(TAGGED, {"f": {}, "ff": {}}, "x")
     parts = [part for start in range(0, len(text), size) for part in reader.push(text[start : start + size])]
     shown = "".join(part for part in parts if isinstance(part, str)) + reader.finish()
     assert shown == ("a <tool b <" if arguments else text)
@@ -88,7 +89,7 @@ def test_calls_are_read_wherever_the_pieces_end(arguments, size):
 
 @pytest.mark.parametrize("text", ['{"name": "Bob"}', "Hello {", '{"na'])
 def test_other_json_is_not_a_llama_call(text):
-    reader = CallParser(LLAMA, ["f"], "x")
+    reader = CallParser(LLAMA, {"f": {}}, "x")
     assert "".join(part for character in text for part in reader.push(character)) + reader.finish() == text
 
 
@@ -103,15 +104,16 @@ def test_a_reply_goes_back_into_the_conversation(tiny_folder, template):
     assert model.chat_prompt(messages, TOOLS) == model.chat_prompt(messages, bare) == ids
 
 
-def test_a_template_whose_calls_cannot_be_parsed_still_makes_a_prompt(tiny_folder):
-    model = nextoken.load(tiny_folder, chat_template=templates.MISTRAL)
+def test_an_unknown_format_makes_a_prompt_and_answers_without_calls(tiny_folder):
+    model = nextoken.load(tiny_folder, chat_template=templates.UNKNOWN)
     assert "get_time" in model.decode(model.chat_prompt("Hi", TOOLS))
+    assert model.chat("Hi", tools=TOOLS, tool_choice="none", max_tokens=3) == model.chat("Hi", max_tokens=3)
 
 
 @pytest.mark.parametrize(
     ("template", "says"),
-    [(templates.MISTRAL, "Mistral's"), (templates.XML, "XML"), ("{{ messages[0].content }}", "does not use tools")],
-    ids=range(3),
+    [(templates.UNKNOWN, "cannot read"), ("{{ messages[0].content }}", "does not use tools")],
+    ids=range(2),
 )
 def test_other_templates_are_refused(tiny_folder, template, says):
     with pytest.raises(nextoken.PromptError, match=says):

@@ -59,7 +59,7 @@ def test_the_typed_keywords_are_the_ones_that_are_taken():
     methods = RequestMaker.chat, RequestMaker._request
     parameters = [each for method in methods for each in inspect.signature(method).parameters.values()]
     named = {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
-    assert set(ChatKeywords.__annotations__) == named | set(OPTIONS)
+    assert set(ChatKeywords.__annotations__) == named - {"fallback"} | set(OPTIONS)  # that one is for the server
 
 
 def test_every_way_in_has_every_sampling_option():

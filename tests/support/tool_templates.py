@@ -19,8 +19,7 @@ FORGETFUL = TAGGED.replace(_CALL, "")  # asks for calls, but drops those in the 
 LLAMA = TAGGED.replace(
     _CALL, '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}'
 ).replace('<tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>', '{"name": NAME, "parameters": OBJECT}')
-MISTRAL = TAGGED.replace(_CALL, "[TOOL_CALLS][{{ call.function | tojson }}]")
-XML = TAGGED.replace(_CALL, "<tool_call><function={{ call.function.name }}>{{ call.function.arguments }}</tool_call>")
+UNKNOWN = TAGGED.replace(_CALL, "<run>{{ call.function.name }} {{ call.function.arguments }}</run>")
 
 WEATHER = {
     "type": "function",

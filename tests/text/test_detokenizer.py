@@ -10,7 +10,7 @@ quick = settings(max_examples=150, deadline=None, derandomize=True, database=Non
 
 def streamed(tokenizer, ids, stop=(), prompt=(), continues=False):
     stream = TextStream(tokenizer, prompt, stop, continues)
-    return [*map(stream.push, ids), stream.finish()], stream.stopped
+    return [text for text, _ in (*map(stream.push, ids), stream.finish())], bool(stream.stopped)
 
 
 def test_characters_split_over_tokens_come_whole(smol):

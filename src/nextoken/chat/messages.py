@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from nextoken.chat.thinking import FIELDS
 from nextoken.errors import PromptError
 from nextoken.text.tokenizer import check_text
 
@@ -53,39 +54,62 @@ def _message(given: Any, what: str) -> dict[str, Any]:
         message["role"] = "system"
     if message.get("role") not in ROLES:
         raise PromptError(f"{what} has the role {message.get('role')!r:.80}. Use one of: {', '.join(ROLES)}.")
+    if "function_call" in message:
+        raise PromptError(f"{what} has function_call, which OpenAI has replaced. Use tool_calls.")
     if calls := message.pop("tool_calls", None):
         if message["role"] != "assistant" or not isinstance(calls, list):
             raise PromptError(f"{what}.tool_calls must be a list, in a message with the role assistant.")
         message["tool_calls"] = [_call(call, f"{what}.tool_calls[{index}]") for index, call in enumerate(calls)]
-        message.setdefault("content", "")
-    message["content"] = _content(message.get("content"), what)
-    return message
+    if message["role"] == "assistant":
+        thoughts = [_text(message.pop(key), f"{what}.{key}") for key in FIELDS if key in message]
+        if thought := next(filter(None, thoughts), None):
+            message["reasoning_content"] = thought
+        said = (_text(message.pop(key, ""), what) for key in ("content", "refusal"))
+        return message | {"content": "\n".join(filter(None, said))}
+    return message | {"content": _text(message.get("content"), what)}
 
 
-def _content(content: Any, what: str) -> str:
+def _text(content: Any, what: str) -> str:
+    """Parts are joined by line feeds, so that "12" and "34" do not read as one number."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise PromptError(f"{what} needs content: text, or a list of text parts. It has {content!r:.80}.")
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise PromptError(f'{what} has the part {part!r:.60}. Only {{"type": "text", "text": ...}} is supported.')
-    return "".join(part["text"] for part in content)
+    return "\n".join(filter(None, (_part(part, what) for part in content)))
 
 
-def _call(call: Any, what: str) -> Any:
-    """OpenAI's API holds a call's arguments as JSON text; templates expect the object."""
+def _part(part: Any, what: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise PromptError(f'{what} has the part {part!r:.60}. Only {{"type": "text", "text": ...}} is supported.')
+
+
+def _call(call: Any, what: str) -> dict[str, Any]:
+    """OpenAI's API holds a call's arguments as JSON text; templates expect the object, and no other keys."""
     function = _function(call, what)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise PromptError(f"The arguments of {what} are not JSON: {error}.") from None
+        arguments = _arguments(arguments, what)
     if not isinstance(arguments, dict):
         raise PromptError(f"The arguments of {what} must be a JSON object, not {type(arguments).__name__}.")
-    function["arguments"] = plain(arguments, what)
-    return call
+    id = {"id": call["id"]} if "id" in call else {}
+    return id | {"type": "function", "function": {"name": function["name"], "arguments": plain(arguments, what)}}
+
+
+def _arguments(text: str, what: str) -> Any:
+    """Those of a call that was cut short are read as far as they go."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        from pydantic_core import from_json
+
+        try:
+            from_json(text)
+        except ValueError as fault:
+            if str(fault).startswith("EOF while parsing") and text.lstrip().startswith("{"):
+                return from_json(text, allow_partial="trailing-strings")
+        raise PromptError(f"The arguments of {what} are not JSON: {error}.") from None
 
 
 def _function(entry: Any, what: str) -> dict[str, Any]:

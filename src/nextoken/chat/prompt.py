@@ -2,16 +2,31 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
+from nextoken.chat.detection import Traits, traits_of
+from nextoken.chat.history import Messages, fit, repaired
 from nextoken.chat.messages import check_messages, check_tools, plain
 from nextoken.chat.template import render
-from nextoken.chat.tools.detection import detect_format
-from nextoken.chat.tools.formats import TAGGED
+from nextoken.chat.thinking import SWITCHES, after_prompt, opening, written
 from nextoken.errors import NextokenError, OptionError, PromptError
 from nextoken.text import Tokenizer
+from nextoken.text.thought import Thinking
+
+_CUT = "4860273915706"  # follows a final message's text, to show where the template has put its end
+_SYSTEM = "You are a helpful assistant with some tools."
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A conversation's ids, up to where the assistant's reply starts."""
+
+    ids: list[int]
+    thinking: Thinking | None  # None: the reply holds no thought
+    continues: bool  # the reply goes on with a text that the last message began
 
 
 def encode_chat(
@@ -20,25 +35,40 @@ def encode_chat(
     tools: Any = None,
     tool_choice: Any = None,
     template_arguments: Mapping[str, Any] | None = None,
-) -> list[int]:
-    """The ids of a conversation, up to where the assistant's reply starts."""
-    arguments = template_arguments or {}
-    if not isinstance(arguments, Mapping) or arguments.keys() & {"messages", "tools", "self"}:
-        reason = "template_arguments must map names other than messages and tools to values."
-        raise OptionError(reason, "template_arguments")
+    thinking: bool | None = None,
+    continue_final_message: bool = False,
+) -> ChatPrompt:
+    arguments = _arguments(template_arguments)
     definitions = [{"type": "function", "function": tool.get("function", tool)} for tool in check_tools(tools) or ()]
     shown = definitions if definitions and tool_choice != "none" else None
-    template = tokenizer.template(with_tools=bool(shown))
-    if template is None:
-        raise PromptError(
-            "This model has no chat template, so it cannot chat. Use generate to continue a text, "
-            "or give a template with chat_template (--chat-template FILE)."
-        )
-    given = plain(arguments, "A template argument") | {"messages": check_messages(messages), "tools": shown}
-    if definitions and _drops_calls(tokenizer):
-        _write_calls_as_text(given["messages"])
+    traits = traits_of(tokenizer, with_tools=bool(shown))
+    turns, begun = check_messages(messages), None
+    if arguments.pop("continue_final_message", False) or continue_final_message:
+        turns, begun = _to_continue(turns, traits.tags)
+        arguments["add_generation_prompt"] = begun is not None
+    if thinking is not None:
+        arguments |= dict.fromkeys(SWITCHES, thinking)
+    mid_answer = begun is None and turns[-1]["content"].endswith(_CUT)
     defaults = {"add_generation_prompt": True, "documents": None, **tokenizer.special_tokens}
-    return tokenizer.encode_rendered(template, given, lambda values: render(template, defaults | values))
+
+    def rendered(values: dict[str, Any], turns: Messages) -> str:
+        turns = _with_tools(turns, values["tools"], traits)
+        return render(traits.template, defaults | values | {"messages": turns})
+
+    given = arguments | {"messages": turns, "tools": shown}
+    repairs = fit(turns, lambda turns: rendered(given, turns), traits, thinking)
+    stages: list[Thinking | None] = []
+
+    def prompt(values: tuple[dict[str, Any], str]) -> str:
+        """The messages' own text has been made literal by now, so only the tags that are added here become tokens."""
+        variables, thought = values
+        text = rendered(variables, repaired(variables["messages"], repairs))
+        text, stage = _ending(text, traits, thinking, thought) if not mid_answer else (text.rpartition(_CUT)[0], None)
+        stages.append(stage)
+        return text
+
+    ids = tokenizer.encode_rendered(traits.template, [given, begun or ""], prompt)
+    return ChatPrompt(ids, stages[0], mid_answer or bool(begun))
 
 
 def turn_end(tokenizer: Tokenizer) -> tuple[int, ...]:
@@ -46,23 +76,53 @@ def turn_end(tokenizer: Tokenizer) -> tuple[int, ...]:
     question = {"role": "user", "content": "Why?"}
     chats = ([question, {"role": "assistant", "content": reply}, question] for reply in ("yes", "no"))
     try:
-        first, second = (encode_chat(tokenizer, chat) for chat in chats)
+        first, second = (encode_chat(tokenizer, chat).ids for chat in chats)
     except NextokenError:  # the template takes no such conversation
         return ()
     alike = sum(1 for _ in takewhile(bool, map(eq, reversed(first), reversed(second))))
     return tuple(first[len(first) - alike :][:3])
 
 
-def _drops_calls(tokenizer: Tokenizer) -> bool:
-    try:
-        return not detect_format(tokenizer).writes_calls
-    except PromptError:  # its replies cannot be parsed, but it still makes a prompt
-        return False
+def _arguments(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    given = given or {}
+    if not isinstance(given, Mapping) or given.keys() & {"messages", "tools", "self"}:
+        reason = "template_arguments must map names other than messages and tools to values."
+        raise OptionError(reason, "template_arguments")
+    return dict(plain(given, "A template argument"))
 
 
-def _write_calls_as_text(messages: list[dict[str, Any]]) -> None:
-    for message in messages:
-        for call in message.pop("tool_calls", ()):
-            function = call.get("function", call)
-            body = json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
-            message["content"] = f"{message['content']}\n{TAGGED.opener}\n{body}\n{TAGGED.closer}".lstrip("\n")
+def _to_continue(turns: Messages, tags: Thinking | None) -> tuple[Messages, str | None]:
+    """The turns to render and, if the last one has not reached its answer, as much as there is of its thought."""
+    *earlier, last = turns
+    if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+        reason = "continue_final_message needs the last message to be the assistant's reply, without tool_calls."
+        raise OptionError(reason, "continue_final_message")
+    text = last["content"]
+    if tags and text.lstrip().startswith(tags.opener) and tags.closer not in text:
+        return earlier, text.partition(tags.opener)[2].lstrip()
+    if not text:
+        return earlier, last.get("reasoning_content", "") if tags else ""
+    return [*earlier, last | {"content": text + _CUT}], None
+
+
+def _ending(text: str, traits: Traits, thinking: bool | None, begun: str) -> tuple[str, Thinking | None]:
+    """A rendered prompt with the start of a thought, or with an empty one if the template cannot turn thinking off."""
+    stage = after_prompt(traits.tags, text)
+    if stage is None:
+        return text, None
+    if thinking is False and (stage.stage == "opened" or traits.always_thinks):
+        return text + written(stage, begun), None
+    return (text + opening(stage) + begun, replace(stage, stage="begun")) if begun else (text, stage)
+
+
+def _with_tools(turns: Messages, tools: list[Any] | None, traits: Traits) -> Messages:
+    """Some templates take the tools as text in the system message."""
+    if not tools or traits.reads_tools:
+        return turns
+    if not (traits.format and traits.format.listing):
+        raise PromptError(
+            "This model's chat template does not use tools, so the model would never see them. "
+            "Leave tools out, or use a model or a chat_template that supports them."
+        )
+    first, *rest = turns if turns[0]["role"] == "system" else [{"role": "system", "content": _SYSTEM}, *turns]
+    return [first | {traits.format.listing: json.dumps(tools, ensure_ascii=False)}, *rest]

@@ -1,5 +1,6 @@
 """The output parser: a reply's pieces, as they arrive, to its text and its tool calls."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nextoken.chat.calls import CallPart, ToolCall
@@ -7,7 +8,15 @@ from nextoken.chat.calls import CallPart, ToolCall
 if TYPE_CHECKING:
     from nextoken.chat.tools.parser import CallParser
 
-Part = str | CallPart  # more of the text, or more of a call
+
+@dataclass(frozen=True)
+class Thought:
+    """More of the reasoning that comes before the answer."""
+
+    text: str
+
+
+Part = str | Thought | CallPart  # more of the text, the thought or a call
 
 
 class ReplyReader:
@@ -17,9 +26,10 @@ class ReplyReader:
         self._calls = calls
         self._text: list[str] = []
 
-    def push(self, text: str) -> list[Part]:
+    def push(self, text: str, reasoning: str = "") -> list[Part]:
         """What a piece adds. No part is empty."""
-        return self._kept(self._calls.push(text) if self._calls else [text])
+        parts = self._kept([*self._calls.push(text)] if self._calls else [text])
+        return [Thought(reasoning), *parts] if reasoning else parts
 
     def finish(self) -> list[Part]:
         """What was still held back when the reply ended."""

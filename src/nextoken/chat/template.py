@@ -31,23 +31,6 @@ def check_template(source: object) -> None:
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     """The text that a template makes of `messages`, `tools` and its other variables."""
-    text = _render(source, variables)
-    if variables.get("tools") and text == _render_without_tools(source, variables):
-        raise PromptError(
-            "This model's chat template does not use tools, so the model would never see them. "
-            "Leave tools out, or use a model or a chat_template that supports them."
-        )
-    return text
-
-
-def _render_without_tools(source: str, variables: Mapping[str, Any]) -> str | None:
-    try:
-        return _render(source, {**variables, "tools": None})
-    except PromptError:  # it cannot do without them
-        return None
-
-
-def _render(source: str, variables: Mapping[str, Any]) -> str:
     template = _compile(source)
     with _explained(), budget(variables):
         return template.render(variables)

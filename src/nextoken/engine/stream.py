@@ -66,7 +66,7 @@ class Stream(Iterator[Piece]):
 def _text_only(pieces: Generator[Piece, None, None], reader: ReplyReader) -> Generator[Piece, None, None]:
     with closing(pieces):
         for piece in pieces:
-            yield Piece(_text(reader.push(piece.text)), piece.token)
+            yield Piece(_text(reader.push(piece.text)), piece.token, piece.reasoning)
     if rest := _text(reader.finish()):
         yield Piece(rest, None)
 

@@ -6,6 +6,7 @@ The checks here, the command's flags, the server's fields and the explorer's sli
 import math
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Annotated, Any, Self, TypedDict, get_args
@@ -22,7 +23,7 @@ class Number:
     range: str
     help: str
     draws: bool = False  # giving it turns sampling on
-    usual: float | None = None  # its value when sampling is on and it is not given
+    usual: float | None = None  # its value when sampling is on, and neither the caller nor the model gives one
 
     def check(self, name: str, value: Any) -> Any:
         if isinstance(value, Integral if self.kind is int else Real) and not isinstance(value, bool):
@@ -131,14 +132,17 @@ class Sampling:
         return {name: getattr(self, name) for name, rule in NUMBERS.items() if rule.draws}
 
     @classmethod
-    def resolve(cls, default_penalty: float, /, **options: Any) -> Self:
-        """Check a caller's options and fill in the rest. An option that is None counts as not given."""
+    def resolve(cls, default_penalty: float, defaults: Mapping[str, float] | None = None, /, **options: Any) -> Self:
+        """Check a caller's options and fill in the rest. An option that is None counts as not given.
+
+        `defaults`, such as a model's own settings, come before the usual values, and only when sampling is on.
+        """
         refuse_unknown(options, OPTIONS)
         given = {
             name: rule.check(name, options[name]) for name, rule in NUMBERS.items() if options.get(name) is not None
         }
         drawing = {name: given.pop(name) for name in list(given) if NUMBERS[name].draws}
-        given.setdefault("repetition_penalty", default_penalty)
+        usual: dict[str, Any] = {"repetition_penalty": default_penalty}
         if options.get("logit_bias") is not None:
             given["logit_bias"] = _biases(options["logit_bias"])
 
@@ -146,11 +150,12 @@ class Sampling:
         if not isinstance(sample, Hashable) or sample not in (None, True, False):
             raise OptionError(f"sample must be True or False, not {sample!r}.", "sample")
         if drawing.get("temperature") == 0 or not (sample or drawing):
-            return cls(**given)
+            return cls(**(usual | given))
         if sample is not None and not sample:
             raise OptionError(f"sample is off, but {next(iter(drawing))} turns it on. Leave one out.", "sample")
         drawing.setdefault("seed", int.from_bytes(os.urandom(4)) >> 1)  # short to type, and exact in any JSON reader
-        usual: dict[str, Any] = {name: rule.usual for name, rule in NUMBERS.items() if rule.usual is not None}
+        usual |= {name: rule.usual for name, rule in NUMBERS.items() if rule.usual is not None}
+        usual.update(defaults or {})
         return cls(**(usual | drawing | given))
 
 
@@ -158,6 +163,16 @@ NUMBERS: dict[str, Number] = {
     each.name: rule for each in fields(Sampling) for rule in get_args(each.type) if isinstance(rule, Number)
 }
 OPTIONS = (*NUMBERS, "logit_bias", "sample")
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}  # the model's own distribution
+
+
+def recommended(values: Mapping[str, Any]) -> dict[str, float]:
+    """The sampling settings among a checkpoint's. One that is out of range, or would stop the sampling, is left out."""
+    found = {}
+    for name in NUMBERS.keys() & values.keys() - {"seed"}:
+        with suppress(OptionError):
+            found[name] = NUMBERS[name].check(name, values[name])
+    return {name: value for name, value in sorted(found.items()) if value or name != "temperature"}
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -207,7 +222,7 @@ def _unknown(name: str, known: Collection[str]) -> OptionError:
         "max_new_tokens": "max_tokens",
         "max_length": "max_tokens",
         "temp": "temperature",
-        "enable_thinking": 'chat(..., template_arguments={"enable_thinking": ...})',
+        "enable_thinking": "chat(..., thinking=...)",
     }
     near = [elsewhere[name]] if name in elsewhere else get_close_matches(name, known, n=2)
     cure = f"Did you mean {' or '.join(near)}?" if near else f"The options for choosing are {', '.join(OPTIONS)}."

@@ -2,24 +2,29 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from nextoken.chat.calls import CallPart, ToolCall
 from nextoken.chat.tools.formats import CallFormat
+from nextoken.chat.tools.rules import Schema, markup_pattern
+from nextoken.text.thought import safe_length
 
 
 class CallParser:
     """Splits a reply into its text and its calls. `stem` starts the id of each call."""
 
-    def __init__(self, format: CallFormat, names: list[str], stem: str) -> None:
+    def __init__(self, format: CallFormat, parameters: Mapping[str, Schema], stem: str) -> None:
         self.calls: list[ToolCall] = []  # those that are complete
         self.begun = 0
-        self._format, self._stem = format, stem
-        self._heads = {format.head(name): name for name in names}
-        self._read: Callable[[], Iterator[str | CallPart]] = self._text if format.tagged else self._opening
+        self._format, self._parameters, self._stem = format, parameters, stem
+        self._read: Callable[[], Iterator[str | CallPart]] = self._opening if format.alone else self._text
         self._held = ""
-        self._name, self._arguments = "", list[str]()
-        self._depth, self._quoted, self._escaped = 0, False, False
+        before, after = map(markup_pattern, format.head.split("$name"))
+        first = f"(?:{re.escape(format.opener)})?{markup_pattern(format.before)}"
+        name = f"({'|'.join(map(re.escape, parameters))})" + (after or r"(?=[^\w.:/-])")
+        self._heads = [
+            re.compile(lead + before + name) for lead in (first, markup_pattern(format.tail + format.between))
+        ]
 
     def push(self, text: str) -> list[str | CallPart]:
         self._held += text
@@ -35,26 +40,20 @@ class CallParser:
         rest, self._held = self._held, ""
         return rest if self._read in (self._text, self._opening) else ""
 
-    @property
-    def _id(self) -> str:
-        return f"call_{self._stem}_{self.begun - 1}"
-
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
         return taken
 
     def _text(self) -> Iterator[str]:
-        """Up to the first tag. White space before a tag is not part of the text."""
-        before, found, _ = self._held.partition(self._format.opener)
-        if found:
-            self._read = self._head
-        elif (start := before.rfind("<")) >= 0 and self._format.opener.startswith(before[start:]):
-            before = before[:start]
-        yield self._take(len(before.rstrip()))
+        """Up to the opener."""
+        yield self._take(safe_length(self._held, self._format.opener))
+        if self._format.opener in self._held:
+            self._held, self._read = self._held.lstrip(), self._head
 
     def _opening(self) -> Iterator[str]:
-        """Untagged, the first characters tell whether the reply is a call."""
-        starts = [opener + head for head in self._heads for opener in ("", self._format.opener)]
+        """Where a call stands alone, the first characters tell whether the reply is one."""
+        heads = [self._format.head.replace("$name", name) for name in self._parameters]
+        starts = [opener + head for head in heads for opener in ("", self._format.opener)]
         if self._held.startswith(tuple(starts)):
             self._read = self._head
         elif not any(start.startswith(self._held) for start in starts):
@@ -65,37 +64,22 @@ class CallParser:
         yield self._take(len(self._held))
 
     def _head(self) -> Iterator[CallPart]:
-        """Past any tags, to where the arguments start."""
-        if (start := self._held.find("{")) < 0:
-            return
-        for head, name in self._heads.items():
-            if self._held.startswith(head, start):
-                self._take(start + len(head))
-                self._name, self._arguments, self._read = name, [], self._object
-                self.begun += 1
-                yield CallPart(self.begun - 1, self._id, name, "")
-                return
+        """Past the markup and the name, to where the arguments start."""
+        if head := self._heads[self.begun > 0].match(self._held):
+            self._take(head.end())
+            self._id, self._name, self._json = f"call_{self._stem}_{self.begun}", head[1], list[str]()
+            self._reader, self._read = self._format.syntax.reader(self._parameters[head[1]]), self._arguments
+            self.begun += 1
+            yield CallPart(self.begun - 1, self._id, self._name, "")
 
-    def _object(self) -> Iterator[CallPart]:
-        end = self._end_of_object()
-        if text := self._take(end or len(self._held)):
-            self._arguments.append(text)
-            yield CallPart(self.begun - 1, self._id, None, text)
-        if end:
-            self.calls.append(ToolCall(self._id, self._name, json.loads("".join(self._arguments))))
+    def _arguments(self) -> Iterator[CallPart]:
+        known, used, ended = len(self._json), 1, False
+        while used and not ended:
+            used, text, ended = self._reader(self._held)
+            self._take(used)
+            self._json.append(text)
+        if news := "".join(self._json[known:]):
+            yield CallPart(self.begun - 1, self._id, None, news)
+        if ended:
+            self.calls.append(ToolCall(self._id, self._name, json.loads("".join(self._json))))
             self._read = self._head
-
-    def _end_of_object(self) -> int:
-        """Where the outermost brace closes in the held text, or 0. Braces and tags inside strings are text."""
-        for match in re.finditer(r'[{}"\\]|[^{}"\\]+', self._held):
-            if self._escaped:
-                self._escaped = False
-            elif match[0] == '"':
-                self._quoted = not self._quoted
-            elif self._quoted:
-                self._escaped = match[0] == "\\"
-            elif match[0] in "{}":
-                self._depth += 1 if match[0] == "{" else -1
-                if not self._depth:
-                    return match.end()
-        return 0
