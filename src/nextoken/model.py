@@ -159,7 +159,8 @@ class Model:
         self.tokenizer, self.context, self.precision = engine.tokenizer, engine.context, engine.backend.precision
         self.task = self.architecture.task  # "generate", "embed" or "rerank"
         penalised = self.tokenizer.chat_template is not None or self.architecture.family == "toy"
-        self._maker = RequestMaker(engine, self.architecture.vocabulary, CHAT_PENALTY if penalised else 1.0)
+        penalty = CHAT_PENALTY if penalised else 1.0
+        self._maker = RequestMaker(engine, self.architecture.vocabulary, penalty, checkpoint.sampling)
         self._encoder = checkpoint.pooling and Encoder(checkpoint, engine)
 
     @property
@@ -196,11 +197,25 @@ class Model:
         """The text of some token ids."""
         return self.tokenizer.decode(token_ids(ids, self.architecture.vocabulary))
 
-    def chat_prompt(self, messages: Messages, tools: Any = None, **template_arguments: Any) -> list[int]:
-        """The ids of a conversation in the model's chat template, ready for the reply."""
-        from nextoken.chat.prompt import encode_chat  # only chat pays for importing Jinja
-
-        return encode_chat(self.tokenizer, messages, tools, template_arguments=template_arguments)
+    def chat_prompt(
+        self,
+        messages: Messages,
+        tools: Any = None,
+        *,
+        tool_choice: Any = None,
+        thinking: bool | None = None,
+        continue_final_message: bool = False,
+        **template_arguments: Any,
+    ) -> list[int]:
+        """The ids that `chat` reads: a conversation in the model's chat template, ready for the reply."""
+        return self.request.conversation(
+            messages,
+            template_arguments,
+            tools=tools,
+            tool_choice=tool_choice,
+            thinking=thinking,
+            continue_final_message=continue_final_message,
+        ).ids
 
     # Generating
 

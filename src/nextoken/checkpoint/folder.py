@@ -18,6 +18,7 @@ from nextoken.checkpoint.pooling import Pooling, read_pooling
 from nextoken.checkpoint.stored import FLOATS, Entry
 from nextoken.errors import CheckpointError
 from nextoken.families.family import Family
+from nextoken.sampling.settings import recommended
 from nextoken.text.tokenizer import Tokenizer
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
@@ -40,7 +41,8 @@ def open_folder(folder: Path, name: str, context: int | None) -> Checkpoint:
     table = entries.get(stored_name(family.tensors, "embed"))
     if table and table.shape and model.vocabulary < tokenizer.size <= table.shape[0]:
         model = replace(model, vocabulary=table.shape[0])  # tokens were added, and the config still has the old size
-    return Checkpoint(name, *bind(model, family.tensors, entries, name), tokenizer, pooling)
+    sampling = recommended(read_config(folder / GENERATION).values) if (folder / GENERATION).exists() else {}
+    return Checkpoint(name, *bind(model, family.tensors, entries, name), tokenizer, pooling, sampling=sampling)
 
 
 def read_settings(

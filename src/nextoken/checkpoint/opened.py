@@ -1,6 +1,7 @@
 """`Checkpoint`: an opened model's architecture, plan, weights and tokenizer, and its identity."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from nextoken.architecture import Architecture
@@ -22,6 +23,7 @@ class Checkpoint:
     weights: Weights
     tokenizer: Tokenizer
     pooling: Pooling | None = None  # of a model that embeds or reranks
+    sampling: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # the settings that its makers recommend
 
     @cached_property
     def identity(self) -> str:

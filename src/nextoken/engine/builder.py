@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 from nextoken.chat.messages import check_tools
 from nextoken.chat.reply import ReplyReader
+from nextoken.chat.thinking import start_rule
 from nextoken.engine import Engine, Request
 from nextoken.engine.checks import salt, switch, token_ids, whole_number
-from nextoken.engine.keywords import GenerateKeywords
+from nextoken.engine.keywords import ChatKeywords, GenerateKeywords
 from nextoken.errors import Code, OptionError, PromptError
 from nextoken.graph.patches import AffinePatch, PatchFunction
 from nextoken.sampling import Sampling
 from nextoken.sampling.settings import OPTIONS, refuse_unknown
 from nextoken.text.detokenizer import check_stops
+from nextoken.text.thought import Thinking
 
 if TYPE_CHECKING:
     from nextoken.chat.grammar.compiler import Compiler, Grammar
+    from nextoken.chat.prompt import ChatPrompt
     from nextoken.chat.tools.offer import Tools
 
 Prompt = str | Iterable[int]
@@ -45,8 +48,10 @@ class Chat:
 
 
 class RequestMaker:
-    def __init__(self, engine: Engine, vocabulary: int, default_penalty: float) -> None:
+    def __init__(self, engine: Engine, vocabulary: int, default_penalty: float, defaults: Mapping[str, float]) -> None:
+        """`defaults` are the model's own sampling settings."""
         self.engine, self._vocabulary, self.default_penalty = engine, vocabulary, default_penalty
+        self.defaults = defaults
 
     def prompt(self, prompt: Prompt) -> list[int]:
         tokenizer, context = self.engine.tokenizer, self.engine.context
@@ -76,7 +81,27 @@ class RequestMaker:
         return found
 
     def __call__(self, prompt: Prompt, /, **options: Any) -> Request:
-        return self._request(prompt, None, **options)
+        return self._request(prompt, None, None, **options)
+
+    def conversation(
+        self,
+        messages: Any,
+        /,
+        template_arguments: Mapping[str, Any] | None = None,
+        *,
+        tools: Any = None,
+        tool_choice: Any = None,
+        thinking: bool | None = None,
+        continue_final_message: bool = False,
+    ) -> "ChatPrompt":
+        """What `chat` reads."""
+        from nextoken.chat.prompt import encode_chat  # only chat pays for importing Jinja
+
+        thinking = None if thinking is None else switch("thinking", thinking, True)
+        continuing = switch("continue_final_message", continue_final_message, False)
+        return encode_chat(
+            self.engine.tokenizer, messages, tools, tool_choice, template_arguments, thinking, continuing
+        )
 
     def chat(
         self,
@@ -87,26 +112,43 @@ class RequestMaker:
         tools: Any = None,
         tool_choice: Any = None,
         parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        continue_final_message: bool = False,
         **options: Any,
     ) -> Chat:
-        from nextoken.chat.prompt import encode_chat  # only chat pays for importing Jinja
-
-        tokenizer, offer = self.engine.tokenizer, None
-        if check_tools(tools):
-            from nextoken.chat.tools.offer import Tools
-
-            offer = Tools(tokenizer, tools, tool_choice, switch("parallel_tool_calls", parallel_tool_calls, True))
-            offer = offer if offer.offered else None
-        elif tool_choice not in (None, "auto", "none"):
-            raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")
-        prompt = encode_chat(tokenizer, messages, tools, tool_choice, template_arguments)
+        prompt = self.conversation(
+            messages,
+            template_arguments,
+            tools=tools,
+            tool_choice=tool_choice,
+            thinking=thinking,
+            continue_final_message=continue_final_message,
+        )
+        offer = self._offer(tools, tool_choice, parallel_tool_calls)
+        shaped = options.get("json_schema") is not None or options.get("regex") is not None
+        if shaped and prompt.continues and not prompt.thinking:
+            reason = "A schema or a regex shapes a whole answer, so it cannot go on with one that has begun."
+            raise OptionError(f"{reason} Leave one of them out.", "continue_final_message")
+        request = self._request(prompt.ids, offer, prompt.thinking, **options)
         # A reply stands alone, and loses a first space, unless a regex has asked for that space.
-        return Chat(replace(self._request(prompt, offer, **options), continues=bool(options.get("regex"))), offer)
+        return Chat(replace(request, continues=prompt.continues or bool(options.get("regex"))), offer)
+
+    def _offer(self, tools: Any, choice: Any, parallel: bool) -> "Tools | None":
+        if not check_tools(tools) and choice not in (None, "auto", "none"):
+            raise OptionError("tool_choice asks for a call, but there are no tools. Give some.", "tool_choice")
+        if not tools or choice == "none":
+            return None
+        from nextoken.chat.detection import traits_of
+        from nextoken.chat.tools.offer import Tools
+
+        format = traits_of(self.engine.tokenizer, with_tools=True).format
+        return Tools(format, tools, choice, switch("parallel_tool_calls", parallel, True))
 
     def _request(
         self,
         prompt: Prompt,
         offer: "Tools | None",
+        thinking: Thinking | None,
         /,
         *,
         max_tokens: int | None = None,
@@ -117,17 +159,21 @@ class RequestMaker:
         patches: Mapping[str, PatchFunction] | None = None,
         json_schema: Any = None,
         regex: str | None = None,
+        fallback: Mapping[str, float] | None = None,
         **sampling: Any,
     ) -> Request:
-        for name in sampling.keys() & {"tools", "tool_choice"}:
+        """`fallback` has an API's own values for the sampling settings that neither the caller nor the model gives."""
+        for name in sampling.keys() & ChatKeywords.__annotations__.keys() - GenerateKeywords.__annotations__.keys():
             raise OptionError(f"{name} goes through the chat template. Use chat.", name)
         refuse_unknown(sampling, {*OPTIONS, *GenerateKeywords.__annotations__})
         ignore_end = switch("ignore_end", ignore_end, False)
         constrained = offer is not None or json_schema is not None or regex is not None
         if constrained and ignore_end:
             raise OptionError("ignore_end cannot go with a schema, a regex or tools. Leave it out.", "ignore_end")
+        fallback = fallback or {}
+        penalty = fallback.get("repetition_penalty", 1.0 if constrained else self.default_penalty)
         request = Request(
-            sampling=Sampling.resolve(1.0 if constrained else self.default_penalty, **sampling),
+            sampling=Sampling.resolve(penalty, {**fallback, **self.defaults}, **sampling),
             max_tokens=MAX_TOKENS if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             stop=check_stops(stop),
             cache=switch("cache", cache, True),
@@ -135,7 +181,8 @@ class RequestMaker:
             ignore_end=ignore_end,
             patches=self.patches(patches),
             prompt=self.prompt(prompt),
-            constraint=self._grammar(json_schema, regex, offer) if constrained else None,
+            constraint=self._grammar(json_schema, regex, offer, thinking) if constrained else None,
+            thinking=thinking,
         )
         if offer or json_schema is not None:
             from nextoken.chat.grammar.check import schema_check
@@ -150,16 +197,18 @@ class RequestMaker:
 
         return turn_end(self.engine.tokenizer)
 
-    def _grammar(self, json_schema: Any, regex: str | None, offer: "Tools | None") -> "Grammar":
+    def _grammar(
+        self, json_schema: Any, regex: str | None, offer: "Tools | None", thinking: Thinking | None
+    ) -> "Grammar":
         from nextoken.chat.grammar.rules import json_rule, regex_rule
 
         if json_schema is not None and regex is not None:
             raise OptionError("regex and a JSON schema cannot both shape one reply. Give one of them.", "regex")
-        rule = None
+        rule, start = None, start_rule(thinking)
         if json_schema is not None or regex is not None:
             rule = json_rule(json_schema, "json_schema") if regex is None else regex_rule(regex)
-            alone = self._compile(f"start: {rule}", "json_schema" if regex is None else "regex")
-        return self._compile(offer.grammar(rule), "tools") if offer else alone
+            alone = self._compile(f"{start}\nreply: {rule}", "json_schema" if regex is None else "regex")
+        return self._compile(f"{start}\n{offer.grammar(rule)}", "tools") if offer else alone
 
     @cached_property
     def _compile(self) -> "Compiler":

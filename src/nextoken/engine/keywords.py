@@ -33,3 +33,5 @@ class ChatKeywords(GenerateKeywords, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or one of the tools
     parallel_tool_calls: bool
+    thinking: bool | None  # None leaves it to the chat template
+    continue_final_message: bool

@@ -8,6 +8,7 @@ from nextoken.arrays import Floats
 from nextoken.graph.backward_ops import Metric
 from nextoken.graph.patches import PatchFunction
 from nextoken.sampling import Constraint, Sampler, Sampling
+from nextoken.text.thought import Thinking
 
 _turns = count()
 
@@ -32,6 +33,7 @@ class Request:
     max_tokens: int
     stop: tuple[str, ...] = ()
     continues: bool = True  # the reply's text joins the prompt's; a chat reply stands alone
+    thinking: Thinking | None = None  # how the reply may start with a thought, which is kept out of its text
     choice: int = 0  # which of several replies to one prompt this is
     constraint: Constraint | None = None
     check: Callable[[str, bool], None] | None = None  # (text, whether it is whole): may fail a finished reply

@@ -23,6 +23,7 @@ class Piece:
 
     text: str
     token: int | None  # None for text that was still held back when the reply ended
+    reasoning: str = ""  # more of the thought, which is not in `text`
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,16 @@ class Reply:
     cached_tokens: int = field(compare=False)  # prompt tokens that the prefix cache spared
     drafted_tokens: int = field(compare=False)  # reply tokens that were accepted draft tokens
     tool_calls: list[ToolCall] = field(default_factory=list)  # `text` is what the reply says besides these
+    reasoning: str = ""  # the thought before the answer
+    reasoning_tokens: int = 0  # how many of `ids` it took, with its tags
+    stop_string: str | None = None  # the one that ended the reply
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply as a turn to add to the conversation."""
         calls = [call.as_message_part() for call in self.tool_calls]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        others = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in others.items() if value}
 
     def __str__(self) -> str:
         return self.text
@@ -72,8 +77,8 @@ class Sequence:
         self.error: BaseException | None = None
         self.cancelled = False
 
-        self._text = TextStream(tokenizer, request.prompt, request.stop, request.continues)
-        self._shown: list[str] = []
+        self._text = TextStream(tokenizer, request.prompt, request.stop, request.continues, request.thinking)
+        self._shown: list[Piece] = []
         self._end_ids = frozenset() if request.ignore_end else tokenizer.end_ids
 
     @property
@@ -94,6 +99,10 @@ class Sequence:
         return min(skippable, self.request.patches_from) if self.request.patches else skippable
 
     @property
+    def reasoning_tokens(self) -> int:
+        return self._text.reasoning_tokens
+
+    @property
     def resting(self) -> bool:
         return bool(self.request.constraint and self.request.constraint.resting)
 
@@ -103,7 +112,8 @@ class Sequence:
         prompt = len(self.request.prompt)
         if self.reply is None:
             return (prompt,)
-        said = next((at + 1 for at in reversed(range(len(self.reply.ids))) if self._shown[at].strip()), 0)
+        shown = self._shown[: len(self.reply.ids)]
+        said = max((at for at, piece in enumerate(shown, 1) if piece.text.strip() or piece.reasoning), default=0)
         return prompt, prompt + said, len(self.tokens)
 
     @property
@@ -123,7 +133,7 @@ class Sequence:
                 return
             self.sampler.accept(token)
             self.tokens.append(token)
-            self._show(self._text.push(token), token)
+            self._show(token, *self._text.push(token))
         if self._text.stopped:
             self.finish("stop string")
         elif request.constraint and request.constraint.finished:
@@ -137,15 +147,15 @@ class Sequence:
         error, self.error = self.error, NextokenError(f"This reply has failed: {self.error}")
         return error
 
-    def _show(self, text: str, token: int | None) -> None:
-        self._shown.append(text)
-        self.pieces.append(Piece(text, token))
+    def _show(self, token: int | None, text: str, reasoning: str) -> None:
+        self._shown.append(piece := Piece(text, token, reasoning))
+        self.pieces.append(piece)
 
     def finish(self, why: StoppedBy) -> None:
         """Complete the reply."""
-        if rest := self._text.finish():
-            self._show(rest, None)
-        prompt, text = len(self.request.prompt), "".join(self._shown)
+        if any(rest := self._text.finish()):
+            self._show(None, *rest)
+        prompt, text = len(self.request.prompt), "".join(piece.text for piece in self._shown)
         if self.request.check:
             self.request.check(text, why in ("end token", "constraint"))
         self.reply = Reply(
@@ -157,4 +167,7 @@ class Sequence:
             prompt_tokens=prompt,
             cached_tokens=self.cached_tokens or 0,
             drafted_tokens=self.drafted_tokens,
+            reasoning="".join(piece.reasoning for piece in self._shown),
+            reasoning_tokens=self.reasoning_tokens,
+            stop_string=self._text.stopped,
         )
