@@ -6,7 +6,7 @@ from functools import partial, reduce
 from operator import add
 
 from nextoken.backends.cpu.kernels.vector import (
-    BF16, F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, const, integer, intrinsic, isa, select,
+    BF16, F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, Var, const, integer, intrinsic, isa, select,
     vector,
 )  # fmt: skip
 
@@ -189,6 +189,38 @@ def dot_bytes(sums: Value, codes: Value, quad: Value, signed: bool) -> Value:
         return _by_register(native, sums, codes, quad.splat())
     products = ((codes >> 8 * i & 255) * (quad << 24 - 8 * i).shift_signed(24).splat() for i in range(4))
     return reduce(add, products, sums)
+
+
+def quads_together(bits: int) -> int:
+    """How many quads of unsigned codes `QuadSums` can add in 16 bits."""
+    return max(32767 // (2 * 127 * ((1 << bits) - 1)), 1) if isa().dot == "pmadd" else 1
+
+
+class QuadSums:
+    """Running `dot_bytes` of `together` quads at a time.
+
+    AVX2 needs one multiplication to make pairs of 16-bit sums and another to widen them. Narrow codes leave room to add
+    several quads' sums in between, which nearly halves the multiplications.
+    """
+
+    def __init__(self, start: Value, together: int, signed: bool) -> None:
+        self.total, self._together, self._signed = Var(start), together, signed
+        self._waiting: list[Value] = []
+
+    def add(self, codes: Value, quad: Value) -> None:
+        if self._together == 1:
+            self.total.set(dot_bytes(self.total.get(), codes, quad, self._signed))
+            return
+        octets, words = _register(I8), _register(I16)
+
+        def pairs(codes: Value, quad: Value, *earlier: Value) -> Value:
+            products = intrinsic("llvm.x86.avx2.pmadd.ub.sw", words, codes.bits(octets), quad.bits(octets))
+            return (products + earlier[0].bits(words) if earlier else products).bits(_register(I32))
+
+        self._waiting.append(_by_register(pairs, codes, quad.splat(), *self._waiting[-1:]))
+        if len(self._waiting) == self._together:
+            self.total.set(dot_words(self.total.get(), self._waiting[-1], const(I32, 0x10001)))
+            self._waiting = []
 
 
 def dot_words(sums: Value, pairs: Value, pair: Value) -> Value:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.kernels.arithmetic import (
-    abs_max, bfloat_products, dot_bytes, floats, fma, hadamard, lanes_below, maximum, narrow_bfloat, prefetch,
-    round_scaled, sum_lanes,
+    QuadSums, abs_max, bfloat_products, floats, fma, hadamard, lanes_below, maximum, narrow_bfloat, prefetch,
+    quads_together, round_scaled, sum_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.panels import codes, dense_weights, terms
@@ -74,7 +74,8 @@ def _quantized(
 ) -> Sums:
     grid, groups = form.grid, form.block // form.grid.group
     signed = grid.bits == 8 and isa().signed_bytes
-    run = max(form.run, 4)
+    together = min(quads_together(grid.bits), grid.group // 4)
+    run = max(form.run, 4, together)
     sums = [[Var(floats(0)) for _ in halves] for _ in xs]
     with loop(0, round_up(width, form.block) // form.block) as index:
         block = w.at(index * form.block_bytes)
@@ -84,7 +85,7 @@ def _quantized(
             starts = [
                 x.at(grid.group + 4).load(I32).splat() if grid.zero and not signed else const(VI, 0) for x in inputs
             ]
-            dots = [[Var(start) for _ in halves] for start in starts]
+            dots = [[QuadSums(start, together, signed) for _ in halves] for start in starts]
             with loop(0, grid.group // 4, run) as first:
                 lines = block.at(group * form.group_bytes + first * (LINE * grid.bits // 8) + form.header_bytes)
                 ahead.lines(run * grid.bits // 4)
@@ -94,25 +95,25 @@ def _quantized(
                     for x, row in zip(inputs, dots, strict=True):
                         value = x.at(first * 4 + 4 * quad).load(I32)
                         for weight, dot in zip(weights, row, strict=True):
-                            dot.set(dot_bytes(dot.get(), weight, value, signed))
+                            dot.add(weight, value)
             for h, half in enumerate(halves):
                 scale, *minimum = terms(form, block, group, half)
                 minimum = [term - scale * 128.0 for term in minimum] if signed else minimum
                 for x, row, totals in zip(inputs, dots, sums, strict=True):
                     both = scale * x.at(grid.group).load(F32).splat()
-                    totals[h].set(fma(row[h].get().to("sitofp", F32), both, totals[h].get()))
+                    totals[h].set(fma(row[h].total.get().to("sitofp", F32), both, totals[h].get()))
                     if minimum:
                         totals[h].set(fma(minimum[0], x.at(grid.group + 4).load(F32).splat(), totals[h].get()))
     return sums
 
 
-def _register_tile(form: Layout, width: int, tokens: int, accumulators: int) -> Callable[..., None]:
-    """A function that multiplies one panel by `tokens` rows, half by half if the whole does not fit in registers."""
+def _register_tile(form: Layout, width: int, tokens: int, whole: bool) -> Callable[..., None]:
+    """A function that multiplies one panel by `tokens` rows: `whole`, or else half by half."""
 
     @function(PTR, PTR, PTR, I64, PTR, I64)
     def tile(w: Value, x: Value, out: Value, out_stride: Value, next_weights: Value, pace: Value) -> None:
         xs = [x.at(t * input_stride(form, width)) for t in range(tokens)]
-        passes = [(0, 1)] if 2 * tokens <= accumulators else [(0,), (1,)]
+        passes = [(0, 1)] if whole else [(0,), (1,)]
         ahead = Prefetcher(next_weights, pace // len(passes))
         for halves in passes:
             if isinstance(form, Dense):
@@ -132,7 +133,10 @@ def _register_tile(form: Layout, width: int, tokens: int, accumulators: int) -> 
 def matmul(tile: Tile, form: Layout, width: int) -> None:
     out, x, weights = tile.buffer(), tile.buffer(), tile.buffer().start
     tile_rows, vectors = isa().integer_tile if isinstance(form, Quantized) else isa().float_tile
-    variants = {tokens: _register_tile(form, width, tokens, tile_rows * vectors) for tokens in range(1, tile_rows + 1)}
+    if isinstance(form, Paired) and vectors == 1:  # widening the pairs takes registers too
+        tile_rows = max(tile_rows - 1, 2)
+    whole = tile_rows if vectors == 2 else min(tile_rows // 2, 2)  # tokens for which a whole panel fits in registers
+    variants = {tokens: _register_tile(form, width, tokens, tokens <= whole) for tokens in range(1, tile_rows + 1)}
     size, tiles = form.panel_bytes(width), ceil_div(tile.rows, tile_rows)
     # One tile streams its weights. Several reuse them from the cache, and share the fetching of the next panel.
     lead, pace = select(tiles > 1, const(I64, size), AHEAD), ceil_div(const(I64, 64), tiles)
