@@ -1,8 +1,8 @@
 """Gradients at every hook and weight against torch's autograd, for each dense family with random weights."""
 
 import pytest
-from families.test_dense import CASES
 from support import autograd
+from support.families import CASES
 from support.tiny import assert_close, in_float64, logits_of, random_ids, write_tiny
 
 import nextoken
@@ -32,5 +32,5 @@ def test_every_hook_and_weight(tmp_path, case):
         assert error < 1e-3, name
         got = model.weight_gradients(texts)
         assert got.loss == pytest.approx(loss, rel=1e-4)
-        error, name = autograd.worst_error(got, weights, floor=1e-4)  # a key's bias has none: the softmax undoes it
+        error, name = autograd.worst_error(got, weights)
         assert error < 1e-3, name

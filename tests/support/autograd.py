@@ -11,14 +11,19 @@ from nextoken.probes.weight_view import views
 ACTIVATIONS = {
     "relu": F.relu,
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
 
 
-def worst_error(got, wanted, floor=1e-12):
-    """(error, name) of the gradient that is furthest off, relative to its own largest entry."""
+def worst_error(got, wanted):
+    """(error, name) of the gradient that is furthest off, relative to its own largest entry.
+
+    Some are zero but for rounding, such as a key's bias, which the softmax undoes. Those are held to the others' scale.
+    """
+    floor = 1e-3 * max(np.abs(value).max() for value in wanted.values())
     assert list(got) == list(wanted)
     assert [value.shape for value in got.values()] == [value.shape for value in wanted.values()]
     errors = {name: np.abs(got[name] - value).max() / max(np.abs(value).max(), floor) for name, value in wanted.items()}
@@ -71,7 +76,8 @@ def _evaluate(op, inputs, model, ids, patches):
     def scores(q, keys):
         distance = torch.tensor(positions[:, None] - positions)
         hidden = (distance < 0) | (distance >= (op.attention.window or len(ids)))
-        return (torch.einsum("thw,shw->hts", q, shared(keys)) * op.attention.scale).masked_fill(hidden, -torch.inf)
+        products, cap = torch.einsum("thw,shw->hts", q, shared(keys)) * op.attention.scale, op.attention.score_cap
+        return (cap * (products / cap).tanh() if cap else products).masked_fill(hidden, -torch.inf)
 
     def mix(pattern, values):
         return torch.einsum("hts,shw->thw", pattern, shared(values))
@@ -106,7 +112,11 @@ def _evaluate(op, inputs, model, ids, patches):
             return x * inputs[1]
         case ops.Scale():
             return x * op.factor
-        case ops.Alias() | ops.KvWrite() | ops.Pick():
+        case ops.Alias():
+            return x.reshape(-1, *op.shape)
+        case ops.Slice():
+            return x[:, op.index]
+        case ops.KvWrite() | ops.Pick():
             return x
         case ops.Attend():
             return mix(scores(x, inputs[1]).softmax(-1), inputs[2])

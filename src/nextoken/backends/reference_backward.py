@@ -25,6 +25,8 @@ def slope(function: Activation, x: Array, activate: Callable[[Activation, Array]
             y = x > 0
         case "sigmoid":
             y = activate("sigmoid", x) * activate("sigmoid", -x)
+        case "tanh":
+            y = 1 - np.square(activate("tanh", x))
         case "silu":
             y = activate("sigmoid", x) + x * slope("sigmoid", x, activate)
         case "gelu":
@@ -85,10 +87,13 @@ def evaluate_backward(
             d_queries = run(back.ScoresBackward(*place, "queries"), d_scores, scores, q)
             d_keys = run(back.ScoresBackward(*place, "keys"), d_scores, scores, q)
             y = np.concatenate([d_queries, d_keys, run(back.MixBackward(*place, "values"), dy, pattern)], axis=1)
-        case back.Slice():
+        case back.SomeHeads():
             y = dy[:, op.first : op.first + op.shape[0]]
         case back.PickBackward():
             y = np.concatenate([np.zeros((len(segment.ids) - len(dy), *op.shape), np.float32), dy])
+        case back.SliceBackward():
+            y = np.zeros((len(dy), *op.shape), np.float32)
+            y[:, op.index] = dy
         case back.PatchBackward():
             patch = segment.patches[op.target]
             if not isinstance(patch, AffinePatch):
@@ -100,7 +105,8 @@ def evaluate_backward(
             rows = dy.swapaxes(0, int(op.is_grid))  # a built-in patch wants the tokens first
             y = np.where(patch.terms(rows.shape, segment.positions)[0], rows, 0).swapaxes(0, int(op.is_grid))
         case back.ScoresBackward(attention=spec):
-            dy = np.where(np.isneginf(inputs[1]), 0, dy * spec.scale)
+            capping = 1 - np.square(inputs[1] / spec.score_cap) if spec.score_cap else 1
+            dy = np.where(np.isneginf(inputs[1]), 0, dy * capping * spec.scale)
             y = (dy @ cached(op, "keys")).swapaxes(0, 1) if op.part == "queries" else to_cache(spec, dy, inputs[2])
         case back.SoftmaxBackward():
             y = inputs[1] * (dy - (dy * inputs[1]).sum(-1, keepdims=True))

@@ -70,8 +70,12 @@ class _Tape:
         shape = self._plan.named[source.inputs[0]].shape if isinstance(source, ops.KvWrite) else source.shape
         term: ops.Op
         match op:
+            case ops.Alias() if op.shape != shape:
+                term = ops.Alias("", (dy,), shape)
             case ops.Alias() | ops.Add() | ops.KvWrite():
                 return dy
+            case ops.Slice():
+                term = back.SliceBackward("", (dy,), shape, op.index)
             case ops.Scale():
                 term = ops.Scale("", (dy,), shape, op.factor)
             case ops.Multiply():
@@ -96,7 +100,7 @@ class _Tape:
                 firsts = 0, spec.heads, spec.heads + spec.kv_heads
                 whole = spec.heads + 2 * spec.kv_heads, spec.head_width
                 heads = self.record(back.AttendBackward("", (dy, op.name, *inputs), whole, op.layer, spec))
-                term = back.Slice("", (heads,), shape, firsts[index])
+                term = back.SomeHeads("", (heads,), shape, firsts[index])
             case ops.Pick():
                 term = back.PickBackward("", (dy,), shape)
             case ops.Patch():

@@ -66,8 +66,8 @@ class AttendBackward(BackwardOp, CacheOp):
 
 
 @dataclass(frozen=True)
-class Slice(BackwardOp):
-    """The part of each row that starts at entry `first` of its first axis."""
+class SomeHeads(BackwardOp):
+    """Consecutive heads of each row, from `first` on."""
 
     first: int
 
@@ -85,6 +85,13 @@ class Seed(UnfusedBackwardOp):
 @dataclass(frozen=True)
 class PickBackward(UnfusedBackwardOp):
     """A row for every token again: zeros for those that were not picked."""
+
+
+@dataclass(frozen=True)
+class SliceBackward(UnfusedBackwardOp):
+    """dy at entry `index` of a row's first axis, and 0 elsewhere."""
+
+    index: int
 
 
 @dataclass(frozen=True)

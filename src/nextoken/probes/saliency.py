@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from nextoken.graph.patches import AffinePatch
 from nextoken.probes import notebook
 from nextoken.probes.gradients import backward_request, metric_of, require_backward, require_memory, run_backward
 
-TOLERANCE = 0.02  # of the change in the metric, for the sum of every stretch's absolute error
+TOLERANCE = 0.02  # of the change in the metric
 ROUNDING = 1e-3  # an error in the metric that float32 may account for
 FIRST_STRETCHES, MOST_RUNS = 4, 1000
 MEAN_ROWS = 4096  # of an embedding table, that are read at a time
@@ -99,7 +100,7 @@ class _Stretch(NamedTuple):
 
     @property
     def error(self) -> float:
-        return abs(float(self.parts.sum()) - (self.end.score - self.start.score))
+        return float(self.parts.sum()) - (self.end.score - self.start.score)
 
 
 def integrate_gradients(
@@ -145,13 +146,15 @@ def _stretches(points: list[_Point]) -> list[_Stretch]:
 
 
 def _refinements(stretches: list[_Stretch], allowed: float) -> list[float]:
-    """The new shares that halve the worst stretches, enough of them that the rest are within what is `allowed`."""
-    excess, shares = sum(stretch.error for stretch in stretches) - allowed, []
-    for stretch in sorted(stretches, key=lambda stretch: -stretch.error):
-        if excess > 0:
-            excess -= stretch.error
-            shares += [(side.share + stretch.middle.share) / 2 for side in (stretch.start, stretch.end)]
-    return shares
+    """The new shares that halve the worst stretches. There are none once the errors are within what is `allowed`.
+
+    That goes for their sum, and also for their root sum of squares, since errors that cancel still blur the parts.
+    """
+    errors = np.array([stretch.error for stretch in stretches])
+    if not max(abs(errors.sum()), np.linalg.norm(errors)) > allowed:
+        return []
+    worst = compress(stretches, np.abs(errors) >= np.abs(errors).max() / 4)
+    return [(side.share + middle.share) / 2 for start, middle, end in worst for side in (start, end)]
 
 
 def _path(checkpoint: Checkpoint, engine: Engine, op: Embed, ids: Iterable[int]) -> _Between:

@@ -106,9 +106,9 @@ def views(checkpoint: Checkpoint) -> Iterator[tuple[str, View]]:
 def _views_of(op: ops.Op, checkpoint: Checkpoint) -> Iterator[tuple[str, View]]:
     plan = checkpoint.plan
     match op:
-        case ops.Embed(by="id"):
+        case ops.Embed(table="embed"):
             yield "W_E", View(op.table, plan.weights[op.table], factor=checkpoint.architecture.embedding_scale)
-        case ops.Embed():
+        case ops.Embed(by="position"):
             yield "W_pos", View(op.table, plan.weights[op.table])
         case ops.Affine():
             place = op.gain.rpartition(".")[0]

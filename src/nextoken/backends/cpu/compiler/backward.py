@@ -2,7 +2,7 @@
 
 from nextoken.backends.cpu.compiler.builder import Builder
 from nextoken.backends.cpu.compiler.jobs import Argument, Call, Domain, Use
-from nextoken.backends.cpu.kernels import backward, rope
+from nextoken.backends.cpu.kernels import backward, pointwise, rope
 from nextoken.backends.cpu.kernels.attention import NO_WINDOW
 from nextoken.backends.cpu.kernels.attention_backward import attend_backward
 from nextoken.backends.cpu.layouts import Dense
@@ -42,9 +42,11 @@ def lower_backward(builder: Builder, op: back.BackwardOp) -> None:
                 *(builder.workspace, Use(builder.tables.sequences, "pointer"), builder.tokens, *builder.pages(op)),
                 *(spec.kv_heads, spec.window or NO_WINDOW, float(spec.scale)),
             )
-            kernel = attend_backward(builder.cache.head(op), spec.heads // spec.kv_heads)
+            kernel = attend_backward(builder.cache.head(op), spec.heads // spec.kv_heads, spec.score_cap)
             builder.schedule.alone(Call(kernel, spec.kv_heads, arguments, out), Domain.SEQUENCES)
-        case back.Slice():
-            builder.fusable(op, backward.slice_rows(), 4 * run * op.first)
+        case back.SomeHeads():
+            out = builder.result(op)
+            arguments = Use(out), Use(builder.buffers[op.inputs[0]], "rows"), op.first * run
+            builder.schedule.call(Call(pointwise.columns(op.width), op.width, arguments, out, op.width), out.domain)
         case _:
             raise NotImplementedError(type(op).__name__)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from nextoken.backends.cache import PAGE
 from nextoken.backends.cpu.kernels.arithmetic import (
     LOG2_E, exp2, floats, fma, lanes_below, load_lanes, maximum, minimum, pieces, reduce_lanes, store_lanes, sum_lanes,
+    tanh,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.attention import EMPTY_MAX, MASKED, Pages, block_matmul
 from nextoken.backends.cpu.kernels.backward import SQUARE, store_transposed
@@ -51,7 +52,7 @@ def _matmul(head: HeadCache, left_width: int, width: int) -> Callable[[Rows, Row
 
 
 @kernel
-def attend_backward(tile: Tile, head: HeadCache, group: int) -> None:
+def attend_backward(tile: Tile, head: HeadCache, group: int, cap: float | None) -> None:
     """The tile's row is a sequence; its column is a key/value head, shared by `group` queries."""
     out, all_dz, all_z, all_q, workspace = (tile.buffer() for _ in range(5))
     sequence = Record(tile.pointer().at(tile.row * (8 * len(SEQUENCE_FIELDS))), SEQUENCE_FIELDS)
@@ -114,7 +115,8 @@ def attend_backward(tile: Tile, head: HeadCache, group: int) -> None:
             after, found = first + row + 1 - base, []
             for at in range(0, PAGE, LANES):
                 seen = lanes_below(after - at) & (lanes_below(maximum(after - window - at, 0)) ^ True)
-                found.append(select(seen, pattern[row].at(4 * at).load() * scale * LOG2_E, MASKED))
+                score = pattern[row].at(4 * at).load() * scale
+                found.append(select(seen, (tanh(score * (1 / cap)) * cap if cap else score) * LOG2_E, MASKED))
             return found
 
         with each_page() as (base, _), loop(0, count) as row:
@@ -137,6 +139,8 @@ def attend_backward(tile: Tile, head: HeadCache, group: int) -> None:
                 for at, score in zip(range(0, 4 * PAGE, VECTOR), scores(row, base), strict=True):
                     weight = exp2(score - peak[row].load(), negative=True) * share
                     gradient = weight * (d_scores[row].at(at).load() - dz_z[row].load()) * scale
+                    if cap:
+                        gradient = gradient * (1.0 - score * score * (cap * LOG2_E) ** -2)
                     pattern[row].at(at).store(weight)
                     d_scores[row].at(at).store(select(score.equals(MASKED), floats(0), gradient))
             over_page(product, d_scores, keys, count, filled)

@@ -73,6 +73,7 @@ _TANH = 2 * math.sqrt(2 / math.pi)  # (1 + tanh u) / 2 is the sigmoid of 2u
 SLOPES: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: select(x > 0.0, floats(1), 0.0),
     "sigmoid": lambda x: (gate := ACTIVATIONS["sigmoid"](x)) * (1.0 - gate),
+    "tanh": lambda x: 1.0 - (y := ACTIVATIONS["tanh"](x)) * y,
     "silu": lambda x: _gated_slope(x, x, 1.0),
     "gelu": lambda x: fma(exp2(x * x * (-LOG2_E / 2)), x * (1 / math.sqrt(math.tau)), normal_cdf(x)),
     "gelu_tanh": lambda x: _gated_slope(
@@ -106,10 +107,3 @@ def norm_scale_backward(tile: Tile, width: int, centre: bool) -> None:
         gradient, divisor = (rows[row].at(index * 4).load(F32).splat() for rows in (dy, divisors))
         factor = gradient / ((divisor - outside) * float(width))
         along(width, lambda at, lanes, _: store_lanes(target.at(at), read(at, lanes) * factor, lanes))
-
-
-@kernel
-def slice_rows(tile: Tile) -> None:
-    out, x, offset = tile.buffer(), tile.buffer(), tile.integer()
-    with tile.vectors() as (row, at):
-        out[row].at(at).store(x[row].at(at + offset).load())
