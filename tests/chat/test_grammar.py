@@ -71,6 +71,7 @@ def test_predict_shows_what_a_regex_leaves(tiny):
         ({"json_schema": "{}"}, "as a dict"),
         ({"json_schema": {"$ref": "#"}}, "no value"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "no value"),
+        ({"json_schema": {"prefixItems": 5}}, "wrong kind"),
         ({"json_schema": {}, "regex": "a"}, "one of them"),
         ({"tools": []}, "Use chat"),
     ],

@@ -50,7 +50,9 @@ def test_the_whole_model_is_near_the_reference(name, precision, expected):
     reference = load(name, backend="reference").logits(PROMPT)
     if precision == "exact":
         assert_near(expected, reference, 5e-5)
-    assert np.std(expected - reference) < {"exact": 1e-5, "bf16": 0.02, "q8": 0.06, "q4": 0.6}[precision] * np.std(reference)
+    assert np.std(expected - reference) < {"exact": 1e-5, "bf16": 0.02, "q8": 0.06, "q4": 0.6}[precision] * np.std(
+        reference
+    )
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])

@@ -60,6 +60,8 @@ class Matchers:
             lark = re.sub("(?m)^%schema (.*)", lambda line: to_lark(_document(line[1])), lark)
         except SchemaError as error:
             return str(error)
+        except (TypeError, ValueError, AttributeError, LookupError) as error:  # its draft lets unknown keywords be
+            return f"a keyword has a value of the wrong kind ({error!s:.200})"
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
         self.held[key] = DistinctMatcher(matcher, self._spellings)
