@@ -185,7 +185,7 @@ class RequestMaker:
             thinking=thinking,
         )
         if offer or json_schema is not None:
-            from nextoken.chat.grammar.check import schema_check
+            from nextoken.engine.validation import schema_check
 
             request.check = schema_check(request.constraint, json_schema, offer)
         request.patches = {name: fitted(self.engine, request, name, patch) for name, patch in request.patches.items()}
