@@ -23,11 +23,12 @@ class Job:
     load: Json = field(default_factory=dict)  # options of `nextoken.load`
     defaults: Json = field(default_factory=dict)  # options for the short forms
     name: str | None = None  # what `model` says in OpenAI's form
+    truncate: bool = False  # the default for the short forms that embed and rerank
     fingerprint: str = ""  # the back end, and a digest of the model's contents; `pinned` fills it in
 
     def pinned(self) -> Self:
         """The job, tied to the model that its source names now."""
-        checkpoint = open_checkpoint(self.source, self.load.get("context"))
+        checkpoint = open_checkpoint(self.source, self.load.get("context"), self.load.get("adapter"))
         return replace(self, fingerprint=self._fingerprint(checkpoint, self.load.get("backend", "auto")))
 
     def checked(self, model: Model) -> Model:
@@ -69,7 +70,8 @@ class Job:
 
     def _settings_for(self, model: object) -> str:
         load = [self.load.get(name) for name in ("precision", "context", "chat_template")]
-        given = {name: value for name, value in self.defaults.items() if value not in (None, []) and value is not False}
+        defaults = self.defaults | {"truncate": self.truncate}
+        given = {name: value for name, value in defaults.items() if value not in (None, []) and value is not False}
         return json.dumps([self.name or self.source, model, load, given], sort_keys=True)
 
 

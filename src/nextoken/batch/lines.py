@@ -74,10 +74,11 @@ def parse(text: str) -> tuple[str | int | None, Json]:
 
 
 def _given(fields: Json) -> Json:
-    """The fields that are not empty cells. An empty prompt is a real one, unless the line has another form."""
+    """The fields that are not empty cells. An empty prompt or input is real, unless the line has another form."""
     given = {name: cell for name, value in fields.items() if (cell := _cell(name, value)) is not None}
-    if fields.get("prompt") == "" and not given.keys() & {"messages", "body"}:
-        given["prompt"] = ""
+    for name in ("prompt", "input"):
+        if fields.get(name) == "" and not given.keys() & {"prompt", "messages", "body", "input", "query"}:
+            given[name] = ""
     return given
 
 

@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from nextoken.batch.job import Job, Json
 from nextoken.batch.lines import Line, parse
@@ -15,9 +16,25 @@ from nextoken.model import Model
 from nextoken.server.completion import Completion
 from nextoken.server.dialects.openai_chat import ChatCompletions
 from nextoken.server.dialects.openai_text import TextCompletions
+from nextoken.server.embeddings import Embeddings, Encoded, Rerank
+from nextoken.server.endpoint import Endpoint
+from nextoken.server.fields import Fields
+from nextoken.server.work import Work
 
 CAPACITY, INTERNAL = Code.CAPACITY_EXCEEDED, "internal_error"  # the codes of errors that are not the line's fault
-_OPENAI = ChatCompletions, TextCompletions
+_ROUTES = ChatCompletions, TextCompletions, Embeddings, Rerank
+
+
+class _Embed(Fields):
+    input: Any
+    truncate: bool
+    prompt_name: str | None = None
+
+
+class _Rerank(Fields):
+    query: str
+    documents: list[str]
+    truncate: bool
 
 
 @dataclass
@@ -60,8 +77,10 @@ def _start(model: Model, job: Job, line: Line) -> _Pending:
             _start_openai(pending, model, job, given)
         elif ("prompt" in given) != ("messages" in given):
             _start_short(pending, model, job.defaults | given)
+        elif ("input" in given) != ("query" in given):
+            _start_retrieval(pending, model, {"truncate": job.truncate} | given)
         else:
-            raise OptionError("A line needs one of prompt, messages, or OpenAI's url and body.")
+            raise OptionError("A line needs one of prompt, messages, input, query, or OpenAI's url and body.")
     except Exception as error:  # whatever one line does, the others go on
         pending.error = error
     return pending
@@ -69,23 +88,26 @@ def _start(model: Model, job: Job, line: Line) -> _Pending:
 
 def _start_openai(pending: _Pending, model: Model, job: Job, given: Json) -> None:
     route, body, number = given.pop("url", None), given.pop("body"), pending.number
-    kind = next((kind for kind in _OPENAI if kind.route == route), None)
+    kind = next((kind for kind in _ROUTES if kind.route == route), None)
     if given.pop("method", "POST") != "POST" or kind is None or not isinstance(body, dict) or given:
-        routes = " or ".join(kind.route for kind in _OPENAI)
-        raise OptionError(f"OpenAI's form has custom_id, method (POST), url ({routes}) and a body object.")
-    dialect = kind(body, job.name or job.source)
-    completion = Completion(model, dialect.conversation, seed=number)
-    if completion.stream:
+        routes = ", ".join(kind.route for kind in _ROUTES)
+        raise OptionError(f"OpenAI's form has custom_id, method (POST), url (one of {routes}) and a body object.")
+    endpoint: Endpoint[Any] = kind(body, job.name or job.source)
+    if isinstance(endpoint, ChatCompletions | TextCompletions):
+        work: Work = Completion(model, endpoint.conversation, seed=number)
+        endpoint.id, endpoint.created = f"{endpoint.id_prefix}-{number}-{pending.key}", 0
+    else:
+        work = endpoint.prepare(model)
+    if work.stream:
         raise OptionError("stream has no meaning in a batch. Leave it out.", "stream")
-    dialect.id, dialect.created = f"{kind.id_prefix}-{number}-{pending.key}", 0
-    completion.submit()
+    work.submit()
 
     def result() -> Json:
-        body = json.loads(b"".join(dialect.body(completion)))
-        del body["usage"]["prompt_tokens_details"]  # what was cached depends on the rows around it
-        return {"response": {"status_code": 200, "request_id": body["id"], "body": body}}
+        body = json.loads(b"".join(endpoint.body(work)))
+        body["usage"].pop("prompt_tokens_details", None)  # what was cached depends on the rows around it
+        return {"response": {"status_code": 200, "request_id": body.get("id", f"{number}-{pending.key}"), "body": body}}
 
-    pending.sequences, pending.result = completion.sequences, result
+    pending.sequences, pending.result = work.sequences, result
 
 
 def _start_short(pending: _Pending, model: Model, options: Json) -> None:
@@ -98,6 +120,22 @@ def _start_short(pending: _Pending, model: Model, options: Json) -> None:
         request.sampling = replace(request.sampling, seed=pending.number)
     stream = Stream(model.engine, request, chat.reader() if chat else None)
     pending.sequences, pending.result = [stream.start()], lambda: _reply_fields(stream.reply)
+
+
+def _start_retrieval(pending: _Pending, model: Model, given: Json) -> None:
+    if embeds := "input" in given:
+        text = _Embed.check(given)
+        encoding = model.encoder("embed").embed([text.input], text.truncate, text.prompt_name)
+    else:
+        pairs = _Rerank.check(given)
+        encoding = model.encoder("rerank").rerank(pairs.query, pairs.documents, pairs.truncate)
+    (work := Encoded(model, encoding)).submit()
+
+    def result() -> Json:
+        numbers = {"embedding" if embeds else "scores": work.results.ravel().tolist()}
+        return numbers | {"prompt_tokens": work.usage().prompt}
+
+    pending.sequences, pending.result = work.sequences, result
 
 
 def _reply_fields(reply: Reply) -> Json:

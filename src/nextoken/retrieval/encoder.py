@@ -42,11 +42,11 @@ class Encoding:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
+    def __init__(self, checkpoint: Checkpoint, maker: RequestMaker) -> None:
         assert checkpoint.pooling
-        self._engine, self._pooling, self._model = engine, checkpoint.pooling, checkpoint.architecture
-        self._maker = RequestMaker(engine, self._model.vocabulary, 1.0)
-        self._single, self._pair = Framing(engine.tokenizer, 1), Framing(engine.tokenizer, 2)
+        self._maker, self._engine = maker, maker.engine
+        self._pooling, self._model = checkpoint.pooling, checkpoint.architecture
+        self._single, self._pair = (Framing(maker.engine.tokenizer, texts) for texts in (1, 2))
         joined = self._model.width * len(self._pooling.modes)
         self.dimensions = min(self._pooling.dimensions or joined, joined)
 

@@ -77,7 +77,9 @@ class Embeddings(Endpoint[Encoded]):
         yield f'],"model":{encode(self.served)},"usage":{encode(_usage(work))}}}'.encode()
 
     def _spelled(self, vector: Floats) -> object:
-        return b64encode(vector.astype("<f4")).decode() if self._fields.encoding_format == "base64" else vector.tolist()
+        if self._fields.encoding_format == "base64":
+            return b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
 
 
 class Rerank(Endpoint[Encoded]):

@@ -13,6 +13,7 @@ import typer
 from nextoken.cli.options.flags import option
 from nextoken.cli.options.model import ModelOptions
 from nextoken.cli.options.reply import StoppingOptions
+from nextoken.cli.options.retrieval import Truncate
 from nextoken.cli.options.sampling import SamplingOptions
 from nextoken.cli.rendering.terminal import note, progress
 from nextoken.errors import NextokenError, OptionError
@@ -24,15 +25,17 @@ def batch(
     loader: ModelOptions,
     stopping: StoppingOptions,
     sampling: SamplingOptions,
+    truncate: Truncate = False,
     name: Annotated[str | None, option("Model", "The model's name in OpenAI's form. Default: as given to -m.")] = None,
     ray: Annotated[
         str | None, option("Ray", "Run on Ray: at auto or HOST:PORT, or else on a new local one.", metavar="[ADDRESS]")
     ] = None,
     workers: Annotated[int | None, option("Ray", "Copies of the model. Default: as many as fit.")] = None,
 ) -> None:
-    """Answer each line of a file: OpenAI's batch format, {"prompt": ...} or {"messages": ...}.
+    """Answer each line of a file: OpenAI's batch format, {"prompt": ...}, {"messages": ...}, {"input": ...} to embed,
+    or {"query": ..., "documents": [...]} to rerank.
 
-    The sampling and stopping options are defaults for the last two forms.
+    The sampling and stopping options are defaults for prompt and messages, and --truncate for input and query.
     """
     from nextoken.batch import cluster, output, rows
     from nextoken.batch.job import Job
@@ -45,7 +48,7 @@ def batch(
     whole_number("max_tokens", stopping.max_tokens or 0, 0)
     check_stops(stopping.keywords()["stop"])
     total, started = count_lines(source), time.perf_counter()
-    job = Job(loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name).pinned()
+    job = Job(loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name, truncate).pinned()
     with output.opened(target, job) as out:
         lines = out.resume(mark_repeats(read_lines(source)))
         if first := next(lines, None):
