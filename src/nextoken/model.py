@@ -33,12 +33,14 @@ from nextoken.system import memory
 
 Messages = str | Sequence[Mapping[str, Any]]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CHAT_PENALTY = 1.1  # the default repetition penalty of chat models and the toy
 IDLE_BYTES = 512 << 20  # what unused prefixes may take, unless the user has sized the cache
 _TASKS: dict[Task, tuple[str, str]] = {  # what such a model is, and an example
     "generate": ("a language model", DEFAULT_MODEL),
-    "embed": ("an embedding model", "sentence-transformers/all-MiniLM-L6-v2"),
-    "rerank": ("a cross-encoder", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+    "embed": ("an embedding model", DEFAULT_EMBEDDER),
+    "rerank": ("a cross-encoder", DEFAULT_RERANKER),
 }
 
 
@@ -161,7 +163,7 @@ class Model:
         penalised = self.tokenizer.chat_template is not None or self.architecture.family == "toy"
         penalty = CHAT_PENALTY if penalised else 1.0
         self._maker = RequestMaker(engine, self.architecture.vocabulary, penalty, checkpoint.sampling)
-        self._encoder = checkpoint.pooling and Encoder(checkpoint, engine)
+        self._encoder = checkpoint.pooling and Encoder(checkpoint, self._maker)
 
     @property
     def request(self) -> RequestMaker:

@@ -22,6 +22,8 @@ from nextoken.errors import NextokenError
 COMMANDS = {
     "generate": "Continue a text.",
     "chat": "Answer a message, or hold a conversation.",
+    "embed": "Turn texts into vectors.",
+    "rerank": "Order documents by how well they answer a query.",
     "predict": "Show the candidates for the next token.",
     "score": "Show how much each token of a text surprises the model.",
     "trace": "Walk from the text to the chosen token, with the real numbers.",
