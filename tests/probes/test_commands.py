@@ -54,7 +54,7 @@ def test_the_walk_through_any_layout(cli, load, layout):
 
 def test_save_and_load(cli, toy, tmp_path):
     path = tmp_path / "run.safetensors"
-    assert "Saved 56 values" in cli("trace", "Explain RAG", *TOY, "--save", path, "--max-tokens", 1).err
+    assert "Saved 71 values" in cli("trace", "Explain RAG", *TOY, "--save", path, "--max-tokens", 1).err
     assert "blocks.*.attn.hook_pattern 3 [1, 3, 3]" in squeezed(cli("trace", "--load", path))
     assert WORKED_EXAMPLE[1] in squeezed(cli("trace", "--load", path, "--tap", "*2.hook_resid_post"))
     shown = cli("trace", "--load", path, "--tap", "hook_embed", "--json").json

@@ -161,7 +161,7 @@ def test_runs_part_where_their_replies_do(load, change):
 
 def test_a_comparison_that_cannot_fit_is_refused(toy, monkeypatch):
     monkeypatch.setattr("nextoken.system.memory.available", lambda: 1000)
-    monkeypatch.setattr("nextoken.probes.comparison.SMALL", 0)
+    monkeypatch.setattr("nextoken.probes.tracing.SMALL", 0)
     with pytest.raises(nextoken.CapacityError, match="Lower max_tokens"):
         toy.compare("a", max_tokens=2000)
 

@@ -68,7 +68,7 @@ def test_keys_from_a_later_release_are_passed_over(saved, trace):
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: save_file({"w": np.ones(1)}, path), "not a trace"),
-        (lambda path: rewrite(path, version="2"), "format 2.*Upgrade"),
+        (lambda path: rewrite(path, version="3"), "format 3.*Upgrade"),
         (lambda path: rewrite(path, {"ids": [1]}), "damaged"),
         (lambda path: rewrite(path, {"start": 1}), "damaged"),
         (lambda path: rewrite(path, {"taps": ["missing"]}), "damaged"),

@@ -69,7 +69,7 @@ def test_wrong_arguments_to_helpers_are_refused(model, toy):
         "heads are 0 to 5": lambda: {Z: zero_head(6)},
         "whole number": lambda: {Z: zero_head(1.5)},
         "finite": lambda: {STREAM: steer(VECTOR * np.nan)},
-        "takes a trace": lambda: {STREAM: copy_from(VECTOR)},
+        "takes a trace": lambda: {STREAM: copy_from("a prompt")},
         "does not hold": lambda: {Z: copy_from(short)},
         "source has 2 tokens": lambda: {STREAM: copy_from(short)},
         "source positions are 0 to 1": lambda: {STREAM: copy_from(short, 2)},

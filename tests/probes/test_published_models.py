@@ -130,8 +130,14 @@ def test_every_tap_and_weight_matches_transformer_lens(published):
     bridge.set_use_attn_result(True)
     model = published(GPT2)
     trace = model.trace(PROMPT)
-    with torch.no_grad():
-        _, cache = bridge.run_with_cache(torch.tensor([trace.ids]))
+    bridge.set_use_hook_mlp_in(True)
+    cache = {}
+    for split, shared in ((True, False), (False, True), (False, False)):  # it has one kind of head input at a time
+        bridge.set_use_attn_in(False)
+        bridge.set_use_split_qkv_input(split)
+        bridge.set_use_attn_in(shared)
+        with torch.no_grad():
+            cache |= bridge.run_with_cache(torch.tensor([trace.ids]))[1]
     assert tuple(trace) == model.hooks
     for name, value in trace.items():
         assert_near(value, cache[name][0].numpy(), 2e-5, name)

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter, signature
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from nextoken.arrays import Array, Floats, Ints
 from nextoken.errors import OptionError
 
 PatchFunction = Callable[[Floats, Ints], Array]  # (value, absolute positions) → the new value
-Patches = Mapping[str, PatchFunction]  # by name or glob
+Patches = Mapping[str, Callable[..., Array]]  # by name or glob: each a `PatchFunction`, which may also take `name`
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,49 @@ class AffinePatch(ABC):
     def __call__(self, value: Floats, positions: Ints) -> Floats:
         keep, add = self.terms(value.shape, positions)
         return np.where(keep, value, 0) + add
+
+
+@dataclass(frozen=True, eq=False)
+class Combined(AffinePatch):
+    """Several on one value, in order."""
+
+    patches: tuple[AffinePatch, ...]
+
+    def at(self, site: Site) -> "Combined":
+        return Combined(tuple(patch.at(site) for patch in self.patches))
+
+    def fill(self, keep: Floats, add: Floats, positions: Ints) -> None:
+        for patch in self.patches:
+            then_keep, then_add = patch.terms(keep.shape, positions)
+            keep *= then_keep
+            add[then_keep == 0] = 0
+            add += then_add
+
+
+def by_name(patches: Patches, match: Callable[[str], tuple[str, ...]]) -> dict[str, PatchFunction]:
+    """A glob gives its patch to every value that it matches. Built-in patches that meet on one value combine."""
+    if not isinstance(patches, Mapping) or not all(map(callable, patches.values())):
+        raise OptionError("patches must map a value's name to a function of (value, positions).", "patches")
+    found: dict[str, PatchFunction] = {}
+    for pattern, patch in patches.items():
+        for name in match(pattern):
+            if name not in found:
+                found[name] = _told(patch, name)
+            elif isinstance(earlier := found[name], AffinePatch) and isinstance(patch, AffinePatch):
+                found[name] = Combined((earlier, patch))
+            else:
+                raise OptionError(f"Two patches name {name}; combine them into one function.", "patches")
+    return found
+
+
+def _told(patch: Callable[..., Array], name: str) -> PatchFunction:
+    """A function is told the value's name if, after its first two parameters, it requires one called `name`."""
+    if not isinstance(patch, AffinePatch):
+        with suppress(ValueError):  # a native function may have no signature
+            later = list(signature(patch).parameters.values())[2:]
+            if any(each.name == "name" and each.default is Parameter.empty for each in later):
+                return partial(patch, name=name)
+    return patch
 
 
 def apply_patch(name: str, patch: PatchFunction, value: Floats, positions: Ints) -> Floats:

@@ -5,14 +5,15 @@ difference is carried backwards through the plan as a direction, and each writer
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from html import escape
+from statistics import fmean
 from typing import Literal
 
 import numpy as np
 
-from nextoken.arrays import Array
+from nextoken.arrays import Array, Floats
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.engine.checks import whole_number
@@ -22,15 +23,18 @@ from nextoken.graph.edits import RAW
 from nextoken.graph.plan import Plan
 from nextoken.probes import notebook
 from nextoken.probes.prediction import leaders
+from nextoken.probes.prompt_lists import Tokens, for_each
 from nextoken.probes.provenance import require_same_weights
-from nextoken.probes.recording import Recording
+from nextoken.probes.recording import Recording, recorded
 from nextoken.probes.trace import Trace
+from nextoken.probes.tracing import SMALL
 from nextoken.probes.weight_view import WeightView
 from nextoken.probes.words import token_of
+from nextoken.text import Tokenizer
 
 Kind = Literal["embedding", "position", "head", "mixer", "mlp", "bias", "patch", "rounding"]
 
-TAPS = ("hook_*embed", "*.hook_scale", "*.hook_*z", "*.hook_attn_out", "*.hook_mlp_out")  # what a trace needs
+TAPS = ("*hook_*embed", "*.hook_scale", "*.hook_*z", "*.hook_attn_out", "*.hook_mlp_out")  # what a trace needs
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,28 @@ class Part:
     value: float  # positive for the token, negative for the other
 
 
+class _Parts:
+    difference: float
+    parts: list[Part]
+
+    def top(self, count: int = 10) -> list[Part]:
+        """The largest parts, for or against."""
+        return sorted(self.parts, key=lambda part: -abs(part.value))[: whole_number("count", count, 0)]
+
+    def _summary(self) -> str:
+        largest = ", ".join(f"{part.label} {part.value:+.3f}" for part in self.top(4))
+        return f"by {self.difference:.3f}: {largest}, …"
+
+    def _table(self, caption: str) -> str:
+        parts = self.top(15)
+        largest, rest = abs(parts[0].value) or 1, self.difference - sum(part.value for part in parts)
+        rows = [[escape(part.label), f"{part.value:+.3f}", notebook.bar(part.value / largest)] for part in parts]
+        rows += [["the rest", f"{rest:+.3f}", notebook.bar(rest / largest)]] * (len(self.parts) > len(parts))
+        return notebook.table(f"{caption} by {self.difference:.3f}", ["part", "logits", ""], rows)
+
+
 @dataclass(frozen=True, repr=False)
-class Attribution:
+class Attribution(_Parts):
     token: int
     text: str
     other: int
@@ -51,56 +75,95 @@ class Attribution:
     difference: float  # the token's logit less the other's
     parts: list[Part]  # in running order; the last is what rounding in the forward pass leaves over
 
-    def top(self, count: int = 10) -> list[Part]:
-        """The largest parts, for or against."""
-        return sorted(self.parts, key=lambda part: -abs(part.value))[: whole_number("count", count, 0)]
-
     def __repr__(self) -> str:
-        largest = ", ".join(f"{part.label} {part.value:+.3f}" for part in self.top(4))
-        return f"<Attribution {self.text!r} over {self.other_text!r} by {self.difference:.3f}: {largest}, …>"
+        return f"<Attribution {self.text!r} over {self.other_text!r} {self._summary()}>"
 
     def _repr_html_(self) -> str:
-        parts = self.top(15)
-        largest, rest = abs(parts[0].value) or 1, self.difference - sum(part.value for part in parts)
-        rows = [[escape(part.label), f"{part.value:+.3f}", notebook.bar(part.value / largest)] for part in parts]
-        rows += [["the rest", f"{rest:+.3f}", notebook.bar(rest / largest)]] * (len(self.parts) > len(parts))
-        caption = f"{notebook.token(self.text)} over {notebook.token(self.other_text)} by {self.difference:.3f}"
-        return notebook.table(caption, ["part", "logits", ""], rows)
+        return self._table(f"{notebook.token(self.text)} over {notebook.token(self.other_text)}")
+
+
+@dataclass(frozen=True, repr=False)
+class MeanAttribution(_Parts):
+    """The mean over several prompts."""
+
+    difference: float
+    parts: list[Part]
+    each: list[Attribution]
+
+    def __repr__(self) -> str:
+        return f"<MeanAttribution of {len(self.each)} prompts, {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        return self._table(f"The mean of {len(self.each)} prompts: token over other")
 
 
 def attribute(
     checkpoint: Checkpoint,
     engine: Engine,
     weights: WeightView,
-    run: Request | Trace,
-    token: int | str | None,
-    other: int | str | None,
-) -> Attribution:
-    """At the last position of a prompt or a trace."""
-    tokenizer = engine.tokenizer
-    asked = [None if given is None else token_of(tokenizer, given) for given in (token, other)]
-    if asked[0] == asked[1] is not None:
-        raise OptionError("token and other are the same token; give two different ones.", "other")
+    run: Request | Trace | list[Request],
+    token: Tokens | None,
+    other: Tokens | None,
+) -> Attribution | MeanAttribution:
+    """At the last position of a trace, a prompt, or each of several prompts with the same patches."""
+    runs, tokenizer = run if isinstance(run, list) else [run], engine.tokenizer
+    tokens = for_each("token", token, len(runs)), for_each("other", other, len(runs))
+    asked = [_asked(tokenizer, pair) for pair in zip(*tokens, strict=True)]
+    results: Iterable[tuple[Mapping[str, Floats], Floats]]
     if isinstance(run, Trace):
+        last = run.logits_at(-1)
         require_same_weights(run, checkpoint, engine)
         stream = _Stream(checkpoint.plan, weights, run.patched)
         if hidden := [name for name in stream.taps() if name not in engine.editor.hooks]:
             raise OptionError(f"No trace holds {hidden[0]}, which why needs here. Give it the prompt and any patches.")
-        taps, logits = {name: run[name] for name in stream.taps()}, run.logits[-1]
+        results = [({name: run[name] for name in stream.taps()}, last)]
     else:
-        stream, last = _Stream(checkpoint.plan, weights, run.patches), len(run.prompt) - 1
-        taps, (logits,) = Recording(engine, run, stream.taps(), last, last).run()
-    if not np.isfinite(logits).all():
-        raise NextokenError("The logits are not finite, so they cannot be split. Check the weights and any patches.")
-    favourites = (best for best in leaders(logits[: tokenizer.size], 2).tolist() if best not in asked)
-    first, second = (next(favourites) if given is None else given for given in asked)
+        requests = run if isinstance(run, list) else [run]
+        stream = _Stream(checkpoint.plan, weights, requests[0].patches)
+        ends = ((request, len(request.prompt) - 1) for request in requests)
+        recordings = (Recording(engine, request, stream.taps(), end, end) for request, end in ends)
+        results = ((taps, logits[0]) for _, (taps, logits) in recorded(engine, recordings, SMALL))
 
-    rows = weights.head_row(first).astype(np.float64) - weights.head_row(second)
-    values = {name: value[-1].astype(np.float64) for name, value in taps.items()}
-    parts = stream.split(rows * checkpoint.architecture.logit_scale, values)
-    difference = logits.item(first) - logits.item(second)
-    parts.append(Part("rounding", "rounding", None, None, difference - math.fsum(part.value for part in parts)))
-    return Attribution(first, tokenizer.token_text(first), second, tokenizer.token_text(second), difference, parts)
+    def split(taps: Mapping[str, Floats], logits: Floats, asked: list[int | None]) -> Attribution:
+        if not np.isfinite(logits).all():
+            raise NextokenError(
+                "The logits are not finite, so they cannot be split. Check the weights and any patches."
+            )
+        favourites = (best for best in leaders(logits[: tokenizer.size], 2).tolist() if best not in asked)
+        first, second = (next(favourites) if given is None else given for given in asked)
+        rows = weights.head_row(first).astype(np.float64) - weights.head_row(second)
+        values = {name: value[-1].astype(np.float64) for name, value in taps.items()}
+        slope = _slope(checkpoint.architecture.logit_cap, logits.item(first), logits.item(second))
+        parts = stream.split(rows * checkpoint.architecture.logit_scale * slope, values)
+        difference = logits.item(first) - logits.item(second)
+        parts.append(Part("rounding", "rounding", None, None, difference - math.fsum(part.value for part in parts)))
+        return Attribution(first, tokenizer.token_text(first), second, tokenizer.token_text(second), difference, parts)
+
+    each = [split(*result, pair) for result, pair in zip(results, asked, strict=True)]
+    return _mean(each) if isinstance(run, list) else each[0]
+
+
+def _asked(tokenizer: Tokenizer, pair: Iterable[int | str | None]) -> list[int | None]:
+    asked = [None if given is None else token_of(tokenizer, given) for given in pair]
+    if asked[0] == asked[1] is not None:
+        raise OptionError("token and other are the same token; give two different ones.", "other")
+    return asked
+
+
+def _mean(each: list[Attribution]) -> MeanAttribution:
+    alike = zip(*(one.parts for one in each), strict=True)
+    parts = [replace(same[0], value=fmean(part.value for part in same)) for same in alike]
+    return MeanAttribution(fmean(one.difference for one in each), parts, each)
+
+
+def _slope(cap: float | None, first: float, second: float) -> float:
+    """The factor by which a soft cap shrank the difference of two logits. Like a divisor, it is held at that value."""
+    if cap is None:
+        return 1.0
+    a, b = first / cap, second / cap
+    if max(abs(a), abs(b)) > 0.9999:
+        raise NextokenError(f"A logit is at this model's soft cap, {cap:g}, which hides what it was made of.")
+    return 1 - a * a if a == b else (a - b) / (math.atanh(a) - math.atanh(b))
 
 
 class _Stream:
@@ -162,7 +225,7 @@ class _Stream:
         if op.role == "mixer_update":
             return not any(projection.block == op.block for projection in self._headed)
         passes = isinstance(op, ops.Alias | ops.Scale | ops.Add | ops.Normalise | ops.Affine)
-        return not passes or op.role in ("embedding", "position", "mlp_update")
+        return not passes or op.role in ("embedding", "position", "mlp_update", "layer_embedding")
 
     def _by_head(self, op: ops.Op) -> str | None:
         """If `op` projects the output of heads: the value from which each one's share can be had."""
@@ -183,6 +246,8 @@ class _Stream:
                 yield _part(f"{block} head {head}", "head", op, share, head)
             if op.bias:
                 yield _part(f"{block} attention bias", "bias", op, along @ self._weights.stored(op.bias))
+        elif op.role == "layer_embedding":
+            yield _part(f"{block} embedding", "embedding", op, along @ values[op.name])
         elif op.role == "mlp_update":
             yield _part(f"{block} feed-forward", "mlp", op, along @ values[op.name])
         else:

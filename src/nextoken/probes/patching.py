@@ -5,7 +5,8 @@ They run as plan operations, so sequences with different ones still share a step
 `positions` is a position, several, or a slice; a negative one counts back from the end of the prompt. None is all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -16,8 +17,8 @@ from numpy.typing import ArrayLike
 from nextoken.arrays import Floats, Ints
 from nextoken.engine.checks import switch
 from nextoken.errors import OptionError
-from nextoken.graph.patches import AffinePatch, Site
-from nextoken.probes.trace import Trace
+from nextoken.graph.patches import AffinePatch, Combined, Site
+from nextoken.probes.trace import Trace, UnknownName
 from nextoken.probes.trace_names import by_token
 
 Indices = int | Iterable[int] | slice
@@ -40,7 +41,7 @@ def steer(vector: ArrayLike, scale: float = 1.0, positions: Indices | None = Non
 
 
 def copy_from(
-    source: Trace,
+    source: Trace | ArrayLike | Mapping[str, ArrayLike],
     positions: Indices | None = None,
     heads: Indices | None = None,
     source_positions: Indices | None = None,
@@ -49,14 +50,19 @@ def copy_from(
 ) -> AffinePatch:
     """Take the value of the same name from another run: at the same positions, or at `source_positions`.
 
+    The source may also be an array, or arrays by name such as `mean_of` gives. One in the shape of a trace's value
+    stands for a run; one in the shape of a single token's goes to every position, as in mean ablation.
     `across_models` allows a run of another model, such as the one that this was tuned from.
     """
-    if not isinstance(source, Trace):
-        raise OptionError(f"copy_from takes a trace, not a {type(source).__name__}; see model.trace.", "patches")
+    held: Trace | Floats | dict[str, Floats]
+    if isinstance(source, Mapping):
+        held = source if isinstance(source, Trace) else {name: _numbers(value) for name, value in source.items()}
+    else:
+        held = _numbers(source)
     return _Copy(
         positions=_indices("positions", positions),
         heads=_indices("heads", heads),
-        source=source,
+        source=held,
         source_positions=_indices("source_positions", source_positions),
         across_models=switch("across_models", across_models, False),
     )
@@ -66,7 +72,7 @@ def combine(*patches: AffinePatch) -> AffinePatch:
     """Several built-in patches on one value, applied in order."""
     if not patches or not all(isinstance(patch, AffinePatch) for patch in patches):
         raise OptionError("combine takes what zero_head, steer and copy_from return.", "patches")
-    return _Combined(patches)
+    return Combined(patches)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,60 +141,60 @@ class _Steer(_Helper):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Copy(_Helper):
-    source: Trace
+    source: Trace | Floats | dict[str, Floats]
     source_positions: Ints | slice | None
     across_models: bool
 
     def at(self, site: Site) -> Rows:
-        source, rows = self.source, self._source_rows(site)
-        held, paired = len(source.ids), self.source_positions is None
+        value, paired = self._value(site), self.source_positions is None
+        if paired and not site.is_grid and value.shape == site.shape:
+            return Rows(self._slots(site), value[None], True, self._heads(site))
+        rows = by_token(site.name, value) if value.ndim == 3 else value
+        if rows.shape[1:-1] != site.shape[:1] if site.is_grid else rows.shape[1:] != site.shape:
+            raise OptionError(
+                f"{site.name} has shape {value.shape} in the source, and each token's has {site.shape} here.",
+                "patches",
+            )
+        start, prompt_tokens = 0, len(rows)
+        if isinstance(source := self.source, Trace):
+            start, prompt_tokens = source.start, source.prompt_tokens
+            if not self.across_models and source.identity not in (None, site.identity):
+                raise OptionError(
+                    f"The source is a trace of another model ({source.model}, as it was then). Trace it again with "
+                    "this one, or pass across_models=True to copy_from.",
+                    "patches",
+                )
+        held = start + len(rows)
         if paired and self.positions is None and held < site.prompt_tokens:
             raise OptionError(
                 f"The source has {held} tokens and the prompt has {site.prompt_tokens}; give positions.", "patches"
             )
         wanted = self.positions if paired else self.source_positions
         targets = _resolved("position", self.positions, site.prompt_tokens, site.reach, site)
-        origins = _resolved("source position", wanted, source.prompt_tokens, held, site)
+        origins = _resolved("source position", wanted, prompt_tokens, held, site)
         if paired:  # an open end stops where either run does
             targets, origins = targets[: len(origins)], origins[: len(targets)]
         if len(origins) not in (1, len(targets)):
             raise OptionError(f"copy_from has {len(origins)} source positions for {len(targets)} positions.", "patches")
-        if origins.min() < source.start:
-            raise OptionError(f"The source starts at position {source.start}; trace it with start=0.", "patches")
+        if origins.min() < start:
+            raise OptionError(f"The source starts at position {start}; trace it with start=0.", "patches")
         if site.is_grid and (origins != targets).any():
             raise OptionError(f"{site.name} can only be copied to the position that it came from.", "patches")
         slots = np.full(site.reach, -1)
-        slots[targets] = origins - source.start
+        slots[targets] = origins - start
         return Rows(slots, rows, True, self._heads(site))
 
-    def _source_rows(self, site: Site) -> Floats:
-        rows = by_token(site.name, self.source[site.name])
-        if rows.shape[1] != site.shape[0] if site.is_grid else rows.shape[1:] != site.shape:
-            raise OptionError(
-                f"A token's {site.name} has shape {rows.shape[1:]} in the source and {site.shape} here.", "patches"
-            )
-        if not self.across_models and self.source.identity not in (None, site.identity):
-            raise OptionError(
-                f"The source is a trace of another model ({self.source.model}, as it was then). Trace it again with "
-                "this one, or pass across_models=True to copy_from.",
-                "patches",
-            )
-        return rows
+    def _value(self, site: Site) -> Floats:
+        if isinstance(self.source, dict) and site.name not in self.source:
+            raise UnknownName.among(self.source, site.name, "copy_from has no array named")
+        return self.source[site.name] if isinstance(self.source, Mapping) else self.source
 
 
-@dataclass(frozen=True, eq=False)
-class _Combined(AffinePatch):
-    patches: tuple[AffinePatch, ...]
-
-    def at(self, site: Site) -> "_Combined":
-        return _Combined(tuple(patch.at(site) for patch in self.patches))
-
-    def fill(self, keep: Floats, add: Floats, positions: Ints) -> None:
-        for patch in self.patches:
-            then_keep, then_add = patch.terms(keep.shape, positions)
-            keep *= then_keep
-            add[then_keep == 0] = 0
-            add += then_add
+def _numbers(given: ArrayLike) -> Floats:
+    with suppress(ValueError):  # rows of unequal lengths
+        if (array := np.asarray(given)).ndim and array.dtype.kind in "fiu":
+            return array.astype(np.float32, copy=False)
+    raise OptionError(f"copy_from takes a trace or an array of numbers, not {given!r:.60}; see model.trace.", "patches")
 
 
 def _indices(name: str, given: Indices | Iterable[Any] | None) -> Ints | slice | None:

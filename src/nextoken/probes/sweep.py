@@ -4,7 +4,7 @@ A patch changes nothing before its layer or its position. So a run starts at its
 residual stream, and at its position, on the unpatched run's cache; and many runs share each step.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
@@ -19,12 +19,14 @@ from nextoken.engine.builder import fitted
 from nextoken.engine.stream import replies
 from nextoken.errors import OptionError, PromptError
 from nextoken.probes import notebook
+from nextoken.probes.gradient_patching import estimate_patching
 from nextoken.probes.patching import combine, copy_from
+from nextoken.probes.prompt_lists import Pair
 from nextoken.probes.trace import Trace
 from nextoken.probes.trace_names import by_token
-from nextoken.probes.tracing import take_trace
-from nextoken.probes.words import token_of
-from nextoken.sampling import log_softmax
+from nextoken.probes.tracing import require_room, take_traces
+
+Result = tuple[Floats, float, float]  # one prompt's scores, baseline and target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,10 +34,32 @@ class Sweep:
     hook: str
     over: Literal["positions", "heads"]
     layers: list[int]  # those that have the hook
-    columns: list[str]  # the source's tokens, or the heads' numbers
-    scores: Floats  # [layers, columns]
+    columns: list[str]  # the (first) source's tokens, or the heads' numbers
+    scores: Floats  # [layers, columns]. This and the next two are means over the prompts.
     baseline: float  # the prompt's score with no patch
     target: float  # the source's own score
+    each: Floats  # [prompts, layers, columns]
+
+    @classmethod
+    def of(
+        cls,
+        hook: str,
+        over: Literal["positions", "heads"],
+        layers: list[int],
+        columns: list[str],
+        count: int,
+        results: Iterable[Result],
+    ) -> "Sweep":
+        """From the results of `count` prompts."""
+        require_room(4 * count * len(layers) * len(columns), "The scores", "Sweep fewer prompts at a time.")
+        each, ends = np.empty((count, len(layers), len(columns)), np.float32), np.empty((count, 2))
+        for index, (scores, *both) in enumerate(results):
+            each[index], ends[index] = scores, both
+        # As a change from the baseline, so that a patch that does nothing recovers exactly 0.
+        baseline, target = ends.mean(0).tolist()
+        change = (each - ends[:, :1, None].astype(np.float32)).mean(0, np.float64)
+        mean = each[0] if count == 1 else (np.float32(baseline) + change).astype(np.float32)
+        return cls(hook, over, layers, columns, mean, baseline, target, each)
 
     @property
     def recovered(self) -> Floats:
@@ -61,27 +85,21 @@ class Sweep:
 def run_sweep(
     checkpoint: Checkpoint,
     engine: Engine,
-    request: Request,
-    source_request: Request,
-    token: int | str,
-    other: int | str | None,
+    pairs: Sequence[Pair],
     hook: str,
     over: Literal["positions", "heads"],
+    method: Literal["patch", "gradient"],
     memory_limit: int | str | None,
 ) -> Sweep:
     if over not in ("positions", "heads"):
         raise OptionError(f"over must be 'positions' or 'heads', not {over!r}.", "over")
-    if len(request.prompt) != len(source_request.prompt):
+    if method not in ("patch", "gradient"):
+        raise OptionError(f"method must be 'patch' or 'gradient', not {method!r}.", "method")
+    if over == "positions" and len(lengths := {len(pair.prompt.prompt) for pair in pairs}) > 1:
         raise PromptError(
-            f"The prompt has {len(request.prompt)} tokens and the source has {len(source_request.prompt)}. "
-            "Patching pairs them by position, so reword one until the counts agree."
+            f"The prompts have from {min(lengths)} to {max(lengths)} tokens, so their positions cannot be averaged. "
+            "Sweep each length apart, or over heads."
         )
-    wanted = token_of(engine.tokenizer, token)
-    rival = None if other is None else token_of(engine.tokenizer, other)
-
-    def score(logits: Floats) -> float:
-        return log_softmax(logits).item(wanted) if rival is None else logits.item(wanted) - logits.item(rival)
-
     names = engine.editor.match([f"blocks.*.{hook}"], "hook")
     layers = [block for name in names if (block := engine.editor.op(name).block) is not None]
     shapes = {engine.editor.row_shape(name, 1)[:-1] for name in names}
@@ -90,20 +108,57 @@ def run_sweep(
     if over == "heads" and (len(shapes) > 1 or shapes == {()}):
         raise OptionError(f"{hook} has no axis of heads. Use a hook that has, such as attn.hook_z.", "hook")
     entries = [f"blocks.{layer}.hook_resid_pre" for layer in layers]
-    source = take_trace(checkpoint, engine, source_request, names, logits="last", memory_limit=memory_limit)
-    base = take_trace(checkpoint, engine, request, [*names, *entries], logits="last", memory_limit=memory_limit)
+    columns = list(map(engine.tokenizer.token_text, pairs[0].source.prompt))
+    columns = columns if over == "positions" else list(map(str, range(shapes.pop()[0])))
 
-    columns = source.tokens if over == "positions" else list(map(str, range(shapes.pop()[0])))
-    baseline = score(base.logits[-1])
-    scores = np.full((len(layers), len(columns)), baseline, np.float32)
+    def patched() -> Iterator[Result]:
+        for pair, base, source in unpatched(checkpoint, engine, pairs, [*names, *entries], names, memory_limit):
+            runs = (
+                (((row, column), run) for column, run in _runs(engine, pair.prompt, base, source, name, entry, over))
+                for row, name, entry in zip(range(len(names)), names, entries, strict=True)
+            )
+            yield scored(engine, pair, base, source, (len(layers), len(columns)), runs)
 
-    def keep(row: int, column: int, _position: int, logits: Floats) -> None:
-        scores[row, column] = score(logits[-1])
+    def estimated() -> Iterator[Result]:
+        for each in estimate_patching(checkpoint, engine, pairs, names, memory_limit):
+            yield each.baseline + each.effects.sum(2 if over == "positions" else 1), each.baseline, each.target
 
-    for row, (name, entry) in enumerate(zip(names, entries, strict=True)):  # one layer's runs have one plan
-        runs = _runs(engine, request, base, source, name, entry, over)
-        list(replies(engine, (replace(run, on_logits=partial(keep, row, column)) for column, run in runs)))
-    return Sweep(hook, over, layers, columns, scores, baseline, score(source.logits[-1]))
+    return Sweep.of(hook, over, layers, columns, len(pairs), patched() if method == "patch" else estimated())
+
+
+def unpatched(
+    checkpoint: Checkpoint,
+    engine: Engine,
+    pairs: Sequence[Pair],
+    taps: Iterable[str],
+    source_taps: Iterable[str],
+    memory_limit: int | str | None,
+) -> Iterator[tuple[Pair, Trace, Trace]]:
+    """Each pair with its two traces. The sources leave the prefix cache to the prompts, whose runs resume there."""
+    prompts, sources = (pair.prompt for pair in pairs), (replace(pair.source, cache=False) for pair in pairs)
+    trace = partial(take_traces, checkpoint, engine, logits="last", memory_limit=memory_limit)
+    return zip(pairs, trace(prompts, taps), trace(sources, source_taps), strict=True)
+
+
+def scored(
+    engine: Engine,
+    pair: Pair,
+    base: Trace,
+    source: Trace,
+    shape: tuple[int, int],
+    groups: Iterable[Iterable[tuple[tuple[int, int], Request]]],
+) -> Result:
+    """Run each cell's request, a group with one plan at a time. A cell that has none keeps the baseline."""
+    baseline = pair.score(base.logits[-1])
+    scores = np.full(shape, baseline, np.float32)
+
+    def keep(cell: tuple[int, int], _position: int, logits: Floats) -> None:
+        scores[cell] = pair.score(logits[-1])
+
+    for group in groups:
+        runs = (replace(run, logits_from=len(run.prompt) - 1, on_logits=partial(keep, cell)) for cell, run in group)
+        list(replies(engine, runs))
+    return scores, baseline, pair.score(source.logits[-1])
 
 
 def _runs(
@@ -113,7 +168,7 @@ def _runs(
     differs = by_token(name, base[name]) != by_token(name, source[name])
     differs = differs.reshape(len(differs), differs.shape[1], -1).any(2)  # [positions, heads or width]
     resumed = fitted(engine, request, entry, copy_from(base))
-    request = replace(request, start_at=entry, logits_from=len(request.prompt) - 1)
+    request = replace(request, start_at=entry)
     for column in np.flatnonzero(differs.any(int(over == "positions"))).tolist():
         if over == "positions":
             first, patch = column, copy_from(source, positions=column)

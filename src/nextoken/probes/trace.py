@@ -11,8 +11,10 @@ from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Reply
 from nextoken.engine.checks import whole_number
 from nextoken.errors import OptionError
+from nextoken.graph.plan import LOGITS
 from nextoken.probes import notebook
 from nextoken.probes.prediction import Decision, Prediction
+from nextoken.probes.trace_names import compact
 from nextoken.sampling import Sampling
 from nextoken.system.memory import show
 from nextoken.text import Tokenizer
@@ -43,7 +45,7 @@ class Trace(Mapping[str, Floats]):
     tokens: list[str]  # each id's text
     prompt_tokens: int
     start: int
-    logits: Floats  # for the last `len(logits)` positions: by default, all
+    logits: Floats  # for the last `len(logits)` positions: by default, all; with logits=None, none
     taps: Mapping[str, Floats]
     left_out: tuple[str, ...]  # what did not fit, when everything was asked for
     patched: tuple[str, ...]
@@ -72,7 +74,13 @@ class Trace(Mapping[str, Floats]):
 
     @property
     def nbytes(self) -> int:
-        return self.logits.nbytes + sum(value.nbytes for value in self.taps.values())
+        return self.logits.nbytes + sum(compact(value).nbytes for value in self.taps.values())
+
+    def logits_at(self, row: int) -> Floats:
+        if not len(self.logits):
+            raise OptionError("This trace was taken with logits=None. Trace the prompt again with logits='last'.")
+        found: Floats = self.logits[row]
+        return found
 
     def require(self, checkpoint: Checkpoint) -> None:
         """Refuse a model that this cannot be a trace of. Its name is no test, since a folder can move."""
@@ -80,7 +88,7 @@ class Trace(Mapping[str, Floats]):
         named = checkpoint.plan.named
         if (
             self.identity not in (None, checkpoint.network_identity)
-            or self.logits.shape[1] != checkpoint.architecture.vocabulary
+            or self.logits.shape[1] != named[LOGITS].width
             or any(name in named and value.shape[1:] != named[name].shape for name, value in self.taps.items())
             or list(texts) != self.tokens
         ):
@@ -99,7 +107,7 @@ class Trace(Mapping[str, Floats]):
         if self.constrained:
             raise OptionError("A trace does not keep what its constraint ruled out; see its decisions, or use predict.")
         ids = self.ids[: self.prompt_tokens + step]
-        return Prediction.of(ids, self.logits[step - steps - 1], self.sampling, tokenizer, generated=step)
+        return Prediction.of(ids, self.logits_at(step - steps - 1), self.sampling, tokenizer, generated=step)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, whole or not at all. `nextoken.load_trace` reads it."""

@@ -1,14 +1,18 @@
-"""`Model.trace`: settle what to keep, check that it fits, and record it."""
+"""`Model.trace` and `trace_many`: settle what to keep, check that it fits, and record it."""
 
-from collections.abc import Iterable, Mapping
-from math import prod
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral
+
+import numpy as np
 
 from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Request
 from nextoken.errors import CapacityError, OptionError
+from nextoken.graph.edits import Editor
 from nextoken.graph.ops import Op
-from nextoken.probes.recording import Recording
+from nextoken.graph.plan import LOGITS
+from nextoken.probes.recording import Recorded, Recording, recorded, tap_bytes
 from nextoken.probes.trace import Trace
 from nextoken.system import memory
 
@@ -23,45 +27,72 @@ def take_trace(
     request: Request,
     taps: str | Iterable[str] | None,
     start: int = 0,
-    logits: str = "all",
+    logits: str | None = "all",
     memory_limit: int | str | None = None,
 ) -> Trace:
-    if logits not in ("all", "last"):
-        raise OptionError(f"logits must be 'all' or 'last', not {logits!r}.", "logits")
+    (trace,) = take_traces(checkpoint, engine, [request], taps, start, logits, memory_limit)
+    return trace
+
+
+def take_traces(
+    checkpoint: Checkpoint,
+    engine: Engine,
+    requests: Iterable[Request],
+    taps: str | Iterable[str] | None,
+    start: int = 0,
+    logits: str | None = "all",
+    memory_limit: int | str | None = None,
+) -> Generator[Trace, None, None]:
+    """The options are checked now, and each request as it is reached. Those under way stay within `memory_limit`."""
+    if logits not in ("all", "last", None):
+        raise OptionError(f"logits must be 'all', 'last' or None, not {logits!r}.", "logits")
     limit = MEMORY_LIMIT if memory_limit is None else memory.byte_count("memory_limit", memory_limit)
-    editor, prompt_tokens, positions = engine.editor, len(request.prompt), request.reach(engine.context)
-    start = position_in("start", start, prompt_tokens)
-    logits_start = start if logits == "all" else prompt_tokens - 1
-    logit_bytes = 4 * (positions - logits_start) * checkpoint.architecture.vocabulary
+    editor, width = engine.editor, engine.editor.op(LOGITS).width
+    if taps is not None:
+        taps = editor.match(taps if isinstance(taps, Iterable) and not isinstance(taps, str) else [taps])
 
-    def size(name: str) -> int:
-        return 4 * (positions - start) * prod(editor.row_shape(name, positions))
+    def recording(request: Request) -> Recording:
+        if logits is None and request.max_tokens:
+            raise OptionError("A reply is chosen from logits, so max_tokens cannot go with logits=None.", "logits")
+        first = position_in("start", start, len(request.prompt))
+        logits_start = first if logits == "all" else len(request.prompt) - 1
+        logit_bytes = 4 * (request.reach(engine.context) - logits_start) * width if logits else 0
+        sizes = {editor.op(name): tap_bytes(engine, request, name, first) for name in editor.hooks if taps is None}
+        names = _fitting(sizes, limit - logit_bytes) if taps is None else tuple(taps)
+        _require(sum(tap_bytes(engine, request, name, first) for name in names), logit_bytes, limit)
+        request = request if logits else replace(request, stop_at=_stop_after(editor, names))
+        return Recording(engine, request, names, first, logits_start)
 
-    if taps is None:
-        names = _fitting({op: size(name) for name, op in editor.hooks.items()}, limit - logit_bytes)
-    else:
-        names = editor.match(taps if isinstance(taps, Iterable) and not isinstance(taps, str) else [taps])
-    _require(sum(map(size, names)), logit_bytes, limit)
+    def trace(run: Recording, result: Recorded) -> Trace:
+        request, (values, scores) = run.request, result
+        return Trace(
+            model=checkpoint.name,
+            identity=checkpoint.network_identity,
+            precision=engine.backend.precision,
+            ids=run.tokens,
+            tokens=list(map(engine.tokenizer.token_text, run.tokens)),
+            prompt_tokens=len(request.prompt),
+            start=request.taps_from,
+            logits=scores if logits else np.empty((0, width), np.float32),
+            taps=values,
+            left_out=tuple(name for name in editor.hooks if name not in values) if taps is None else (),
+            patched=tuple(request.patches),
+            sampling=request.sampling,
+            constrained=request.constraint is not None,
+            reply=run.reply if request.max_tokens else None,
+            decisions=run.decisions,
+        )
 
-    recording = Recording(engine, request, names, start, logits_start)
-    values, scores = recording.run()
-    return Trace(
-        model=checkpoint.name,
-        identity=checkpoint.network_identity,
-        precision=engine.backend.precision,
-        ids=recording.tokens,
-        tokens=list(map(engine.tokenizer.token_text, recording.tokens)),
-        prompt_tokens=prompt_tokens,
-        start=start,
-        logits=scores,
-        taps=values,
-        left_out=tuple(name for name in editor.hooks if name not in values) if taps is None else (),
-        patched=tuple(request.patches),
-        sampling=request.sampling,
-        constrained=request.constraint is not None,
-        reply=recording.reply if request.max_tokens else None,
-        decisions=recording.decisions,
-    )
+    return (trace(*done) for done in recorded(engine, map(recording, requests), min(limit, SMALL)))
+
+
+def _stop_after(editor: Editor, names: tuple[str, ...]) -> str:
+    """The first value between blocks that no tap comes after. All earlier layers then write their keys and values."""
+    if not names:
+        raise OptionError("With no taps and logits=None there is nothing to keep. Name some taps.", "taps")
+    hooks = list(editor.hooks)
+    later = hooks[hooks.index(names[-1]) :]
+    return next((name for name in later if name.endswith((".hook_resid_pre", ".hook_resid_post"))), names[-1])
 
 
 def position_in(name: str, position: int, count: int) -> int:
@@ -83,6 +114,11 @@ def _fitting(sizes: Mapping[Op, int], room: int) -> tuple[str, ...]:
             room -= totals[kind]
             kept.update(kinds[kind])
     return tuple(op.name for op in sizes if op in kept)
+
+
+def require_room(size: int, what: str, cure: str) -> None:
+    if size > SMALL and size > (free := memory.available()):
+        raise CapacityError(f"{what} may need {memory.show(size)} and {memory.show(free)} is available. {cure}")
 
 
 def _require(value_bytes: int, logit_bytes: int, limit: int) -> None:

@@ -1,6 +1,6 @@
 """`nextoken sweep`: activation patching, over layers and positions or heads."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import typer
@@ -22,6 +22,9 @@ def sweep(
     other: Annotated[str | None, typer.Option(help="Its rival: score the difference of their logits.")] = None,
     hook: Annotated[str | None, typer.Option(help="Default: hook_resid_pre, or attn.hook_z with --heads.")] = None,
     heads: Annotated[bool, typer.Option("--heads", help="Patch each head, not each position.")] = False,
+    method: Annotated[
+        Literal["patch", "gradient"], typer.Option(help="gradient: estimate every patch from one backward pass.")
+    ] = "patch",
     json: Json = False,
 ) -> None:
     """Activation patching: run the text with one value at a time copied from the source's run.
@@ -32,7 +35,7 @@ def sweep(
     model = loader.load()
     prompts = given.prompt(model, text), given.prompt(model, source)
     hook = hook or ("attn.hook_z" if heads else "hook_resid_pre")
-    result = model.sweep(*prompts, token, other, hook=hook, over="heads" if heads else "positions")
+    result = model.sweep(*prompts, token, other, hook=hook, over="heads" if heads else "positions", method=method)
     if json:
         print_json(vars(result) | {"recovered": result.recovered})
         return
