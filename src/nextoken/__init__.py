@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from nextoken.engine import Piece, Reply
     from nextoken.engine.stream import Stream
     from nextoken.model import Model, load
-    from nextoken.probes import Trace, combine, copy_from, load_trace, steer, zero_head
+    from nextoken.probes import Trace, combine, copy_from, load_trace, load_traces, mean_of, steer, zero_head
     from nextoken.probes.prediction import Candidate, Decision, Prediction
 
 __version__ = "0.1.0"
@@ -24,7 +24,9 @@ _HOMES = {
     "Stream": "engine.stream",
     "load": "model",
     "Decision": "probes.prediction",
-    **dict.fromkeys(("Trace", "combine", "copy_from", "load_trace", "steer", "zero_head"), "probes"),
+    **dict.fromkeys(
+        ("Trace", "combine", "copy_from", "load_trace", "load_traces", "mean_of", "steer", "zero_head"), "probes"
+    ),
 }
 
 __all__ = [
@@ -45,6 +47,8 @@ __all__ = [
     "copy_from",
     "load",
     "load_trace",
+    "load_traces",
+    "mean_of",
     "steer",
     "zero_head",
 ]

@@ -3,10 +3,10 @@
 from __future__ import annotations  # so that naming a probe's result does not import the probe
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Never, Unpack
+from typing import Any, Literal, Never, Unpack, overload
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from nextoken.engine.stream import Stream, replies
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.graph.patches import Patches
 from nextoken.probes.prediction import Prediction
+from nextoken.probes.prompt_lists import Prompts, Token, Tokens, one_or_many, pairs_of, readings
 from nextoken.probes.summary import summarise
 from nextoken.retrieval.encoder import Encoder
 from nextoken.sampling import Sampler, log_softmax
@@ -271,9 +272,9 @@ class Model:
 
     # Scoring
 
-    def logits(self, prompt: Prompt) -> Floats:
+    def logits(self, prompt: Prompt, patches: Patches | None = None) -> Floats:
         """float32 [tokens, vocabulary]: at each position, the scores for the token after it."""
-        request = self.request(prompt)
+        request = self._reading(prompt, patches)
         shape = len(request.prompt), self.architecture.vocabulary
         if (size := 4 * shape[0] * shape[1]) > 1 << 28 and size > (free := memory.available()):
             raise CapacityError(
@@ -287,9 +288,9 @@ class Model:
         self._read(request, 0, keep)
         return logits
 
-    def score(self, prompt: Prompt) -> Floats:
+    def score(self, prompt: Prompt, patches: Patches | None = None) -> Floats:
         """The log-probability of each token after the first."""
-        request = self.request(prompt)
+        request = self._reading(prompt, patches)
         scores = np.empty(len(request.prompt) - 1, np.float32)
 
         def reduce(start: int, rows: Floats) -> None:
@@ -329,18 +330,32 @@ class Model:
         *,
         max_tokens: int = 0,
         start: int = 0,
-        logits: Literal["all", "last"] = "all",
+        logits: Literal["all", "last"] | None = "all",
         memory_limit: int | str | None = None,
         **options: Unpack[TraceKeywords],
     ) -> probes.Trace:
         """Run the prompt and up to `max_tokens` more, and keep the values that `taps` names, from position `start` on.
 
         With no `taps` it keeps all that fits in `memory_limit` ("1GB"). `logits="last"` leaves out the logits
-        before the prompt's last token.
+        before the prompt's last token. With `logits=None` the run stops after the last tapped layer.
         """
         make = self._encoder.reading if self._encoder else self.request
         request = make(prompt, max_tokens=max_tokens, patches=patches, **options)
         return probes.take_trace(self.checkpoint, self.engine, request, taps, start, logits, memory_limit)
+
+    def trace_many(
+        self,
+        prompts: Iterable[Prompt],
+        taps: str | Iterable[str] | None,
+        patches: Patches | None = None,
+        *,
+        start: int = 0,
+        logits: Literal["all", "last"] | None = "last",
+        memory_limit: int | str | None = None,
+    ) -> Generator[probes.Trace, None, None]:
+        """Each prompt's trace, in order. Any number of them stream through shared steps, in bounded memory."""
+        requests = readings(self._encoder.reading if self._encoder else self.request, prompts, patches)
+        return probes.take_traces(self.checkpoint, self.engine, requests, taps, start, logits, memory_limit)
 
     def explain(self, trace: probes.Trace, step: int = 0) -> Prediction:
         """A step of a trace, laid open. Step 0 chooses the token after the prompt."""
@@ -352,18 +367,41 @@ class Model:
 
     def lens(self, prompt: Prompt | probes.Trace, position: int = -1, patches: Patches | None = None) -> probes.Lens:
         """The logit lens: what the model would predict after `position` if it stopped at each layer."""
-        run = self._trace_or_reading(prompt, patches)
+        run = self._finished(prompt, patches) if isinstance(prompt, probes.Trace) else self._reading(prompt, patches)
         return probes.apply_lens(self.checkpoint, self.engine, run, position)
 
-    def why(
+    @overload
+    def why(  # type: ignore[overload-overlap]  # a text is also an iterable of texts
         self,
         prompt: Prompt | probes.Trace,
-        token: int | str | None = None,
-        other: int | str | None = None,
+        token: Token | None = ...,
+        other: Token | None = ...,
+        patches: Patches | None = ...,
+    ) -> probes.Attribution: ...
+    @overload
+    def why(
+        self,
+        prompt: Iterable[Prompt],
+        token: Tokens | None = ...,
+        other: Tokens | None = ...,
+        patches: Patches | None = ...,
+    ) -> probes.MeanAttribution: ...
+    def why(
+        self,
+        prompt: Prompts | probes.Trace,
+        token: Tokens | None = None,
+        other: Tokens | None = None,
         patches: Patches | None = None,
-    ) -> probes.Attribution:
-        """Logit attribution: the logit of `token` less that of `other`, in parts. They default to the top two."""
-        run = self._trace_or_reading(prompt, patches)
+    ) -> probes.Attribution | probes.MeanAttribution:
+        """Logit attribution: the logit of `token` less that of `other`, in parts. They default to the top two.
+
+        A list of prompts gives their mean. `token` and `other` may then be lists too.
+        """
+        run: probes.Trace | Request | list[Request]
+        if isinstance(prompt, probes.Trace):
+            run = self._finished(prompt, patches)
+        else:
+            run = one_or_many(self.request, prompt, patches)
         return probes.attribute(self.checkpoint, self.engine, self.weights, run, token, other)
 
     def neighbours(self, word: int | str, count: int = 10) -> probes.Neighbours:
@@ -381,35 +419,58 @@ class Model:
         second: GenerateKeywords | None = None,
         *,
         other: Model | None = None,
+        second_prompt: Prompt | None = None,
+        reply: Prompt | None = None,
         **options: Unpack[GenerateKeywords],
     ) -> probes.Comparison:
         """Generate twice, and say where the runs part and how far apart they are at each step.
 
         `first` and `second` are each run's own options, over those that both share. The second runs on `other`, such
-        as the same model at another precision. Both draw with one seed, and `max_tokens` is 32 unless given.
+        as the same model at another precision, and after `second_prompt`. Both draw with one seed, and `max_tokens`
+        is 32 unless given. The steps score `reply`, or else the first run's own, under both.
         """
         if not isinstance(other, Model | None):
             raise OptionError(f"other must be a model from nextoken.load, not {other!r:.60}.", "other")
-        other = other or self
-        return probes.compare_runs((self.request, other.request), prompt, (first, second), options)
+        makers = self.request, (other or self).request
+        return probes.compare_runs(makers, (prompt, second_prompt), (first, second), options, reply)
 
     def sweep(
         self,
-        prompt: Prompt,
-        source: Prompt,
-        token: int | str,
-        other: int | str | None = None,
+        prompt: Prompts,
+        source: Prompts,
+        token: Tokens,
+        other: Tokens | None = None,
         *,
         hook: str = "hook_resid_pre",
         over: Literal["positions", "heads"] = "positions",
+        method: Literal["patch", "gradient"] = "patch",
         memory_limit: int | str | None = None,
     ) -> probes.Sweep:
         """Activation patching: run `prompt` with `hook` copied from the run of `source`, for each layer and position.
 
         Each run is scored by the logit of `token` less that of `other`, or without `other` by its log-probability.
+        Lists of prompts give the mean. `method="gradient"` estimates every run from one backward pass.
         """
-        requests = self._reading(prompt, None), self._reading(source, None)
-        return probes.run_sweep(self.checkpoint, self.engine, *requests, token, other, hook, over, memory_limit)
+        pairs = pairs_of(self.request, prompt, source, token, other)
+        return probes.run_sweep(self.checkpoint, self.engine, pairs, hook, over, method, memory_limit)
+
+    def path_patch(
+        self,
+        prompt: Prompts,
+        source: Prompts,
+        token: Tokens,
+        other: Tokens | None = None,
+        *,
+        receivers: probes.Receivers | None = None,
+        positions: probes.Indices | None = None,
+        memory_limit: int | str | None = None,
+    ) -> probes.Sweep:
+        """Path patching: for each head, a run in which only `receivers` see its output from the run of `source`.
+
+        `receivers` maps inputs to heads, as in {"blocks.9.hook_q_input": [6, 9]}. By default it is the final norm.
+        """
+        pairs = pairs_of(self.request, prompt, source, token, other)
+        return probes.patch_paths(self.checkpoint, self.engine, pairs, receivers, positions, memory_limit)
 
     def gradients(
         self,
@@ -455,13 +516,11 @@ class Model:
     def _reading(self, prompt: Prompt, patches: Patches | None) -> Request:
         return self.request(prompt, max_tokens=0, patches=patches)
 
-    def _trace_or_reading(self, prompt: Prompt | probes.Trace, patches: Patches | None) -> Request | probes.Trace:
-        if not isinstance(prompt, probes.Trace):
-            return self._reading(prompt, patches)
+    def _finished(self, trace: probes.Trace, patches: Patches | None) -> probes.Trace:
         _require(self.checkpoint, "generate", "predict a next token")
         if patches:
             raise OptionError("A trace has already run, so it takes no patches; give a prompt instead.", "patches")
-        return prompt
+        return trace
 
     def _read(self, request: Request, start: int, reader: Callable[[int, Floats], None]) -> None:
         """Run the prompt alone, and show `reader` its logits from position `start` on, a chunk at a time."""

@@ -93,7 +93,8 @@ def block(ops: Recorder, model: Architecture, spec: Block, layer: int, x: str, e
     before = ops.alias(f"{at}.hook_resid_pre", x)
     x = write("ln1", "hook_attn_out", "mixer_update", mixer(read("ln1", before)), before)
     x = ops.alias(f"{at}.resid_sum" if parallel else f"{at}.hook_resid_mid", x)
-    x = write("ln2", "hook_mlp_out", "mlp_update", mlp(read("ln2", before if parallel else x)), x)
+    mlp_in = ops.alias(f"{at}.hook_mlp_in", before if parallel else x)
+    x = write("ln2", "hook_mlp_out", "mlp_update", mlp(read("ln2", mlp_in)), x)
     if model.layer_embeddings and embeddings:
         update = gated_embedding(ops, model, model.layer_embeddings, layer, x, embeddings)
         x = write("ln3", "hook_layer_embed", "layer_embedding", update, x)

@@ -10,7 +10,7 @@ import numpy as np
 from nextoken.arrays import Floats, Ints
 from nextoken.backends.cache import CHUNK, CacheLayout, Kind
 from nextoken.graph.backward_ops import Metric
-from nextoken.graph.ops import CacheOp
+from nextoken.graph.ops import CacheOp, Op
 from nextoken.graph.patches import PatchFunction
 from nextoken.graph.plan import Plan
 
@@ -101,6 +101,10 @@ class Backend(ABC):
     def move_kv(self, segment: Segment, source: int, target: int) -> None:
         """Copy every layer's keys and values from one slot of the segment's sequence to another."""
         raise NotImplementedError
+
+    def host_kernel(self, op: Op, inputs: list[list[Floats]], segments: Sequence[Segment]) -> list[Floats] | None:
+        """Each segment's result of an operation that the host runs, or None to leave it to the reference."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """Facts for `nextoken info`."""

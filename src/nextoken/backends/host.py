@@ -13,7 +13,8 @@ from nextoken.graph.backward_ops import UnfusedBackwardOp
 from nextoken.graph.plan import Plan
 
 ON_HOST = (
-    ops.Scores, ops.Softmax, ops.Mix, ops.HeadResults, ops.SumHeads, ops.Patch, ops.Given, ops.Tail, UnfusedBackwardOp,
+    ops.Scores, ops.Softmax, ops.Mix, ops.HeadResults, ops.SumHeads, ops.Repeat, ops.HeadLinear,
+    ops.Patch, ops.Given, ops.Tail, UnfusedBackwardOp,
 )  # fmt: skip
 
 
@@ -27,9 +28,10 @@ class Host:
     def run(self, op: ops.Op, read: Callable[[str], list[Floats]], keep: bool) -> list[Floats]:
         """`read` fetches an input that is not among `values`. With `keep`, the result joins them."""
         inputs = [self.values.get(name) or read(name) for name in op.inputs]
-        with np.errstate(all="ignore"):
-            each = zip(self._segments, *inputs, strict=True)
-            results = [evaluate(op, rows, segment, self._backend) for segment, *rows in each]
+        if (results := self._backend.host_kernel(op, inputs, self._segments)) is None:
+            with np.errstate(all="ignore"):
+                each = zip(self._segments, *inputs, strict=True)
+                results = [evaluate(op, rows, segment, self._backend) for segment, *rows in each]
         if keep:
             self.values[op.name] = results
         for name in self._plan.last_uses.get(op.name, ()):

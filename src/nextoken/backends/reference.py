@@ -51,15 +51,19 @@ def visible(attention: Attention, segment: Segment) -> Array:
     return mask
 
 
+def require_room_for_scores(spec: Attention, tokens: int, positions: int) -> None:
+    size = 4 * 4 * spec.heads * tokens * positions  # with the softmax and a patch, four such arrays live at once
+    if size > 1 << 28 and size > (free := memory.available()):
+        raise CapacityError(
+            f"Attention scores for {tokens:,} tokens at once need {memory.show(size)} and {memory.show(free)} is "
+            "available. Shorten the prompt, or use only built-in patches: a function must see the prompt whole."
+        )
+
+
 def scores(op: ops.CacheOp, q: Array, segment: Segment, backend: Backend) -> Array:
     """[heads, tokens, positions so far]. Neighbouring query heads share a key head."""
     spec = op.attention
-    size = 4 * 4 * spec.heads * len(q) * segment.stop  # with the softmax and a patch, four such arrays live at once
-    if size > 1 << 28 and size > (free := memory.available()):
-        raise CapacityError(
-            f"Attention scores for {len(q):,} tokens at once need {memory.show(size)} and {memory.show(free)} is "
-            "available. Shorten the prompt, or use only built-in patches: a function must see the prompt whole."
-        )
+    require_room_for_scores(spec, len(q), segment.stop)
     keys = backend.kv_read(op, "keys", segment).repeat(spec.heads // spec.kv_heads, axis=1)
     products = q.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * spec.scale
     if spec.score_cap:
@@ -173,6 +177,12 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
         case ops.HeadResults():
             weight = backend.weight(op.weight).reshape(op.shape[1], op.shape[0], -1)  # [width, heads, head width]
             y = (x.transpose(1, 0, 2) @ weight.transpose(1, 2, 0)).transpose(1, 0, 2)
+        case ops.Repeat():
+            y = np.broadcast_to((x[:, None] if x.ndim == 2 else x[:, : op.shape[0]]).copy(), (len(x), *op.shape))
+        case ops.HeadLinear():
+            weight = backend.weight(op.weight).reshape(*op.shape, -1)  # [heads, head width, width]
+            y = (x.transpose(1, 0, 2) @ weight.transpose(0, 2, 1)).transpose(1, 0, 2)
+            y = (y.reshape(len(x), op.width) + bias(op.bias)).reshape(y.shape)
         case ops.SumHeads():
             y = x.sum(1) + bias(op.bias)
         case ops.Patch():

@@ -12,7 +12,7 @@ from nextoken.engine import Engine, Request
 from nextoken.engine.checks import salt, switch, token_ids, whole_number
 from nextoken.engine.keywords import ChatKeywords, GenerateKeywords
 from nextoken.errors import Code, OptionError, PromptError
-from nextoken.graph.patches import AffinePatch, PatchFunction
+from nextoken.graph.patches import AffinePatch, Patches, PatchFunction, by_name
 from nextoken.sampling import Sampling
 from nextoken.sampling.settings import OPTIONS, refuse_unknown
 from nextoken.text.detokenizer import check_stops
@@ -66,19 +66,9 @@ class RequestMaker:
             raise PromptError(message, code=Code.CONTEXT_LENGTH_EXCEEDED)
         return ids
 
-    def patches(self, patches: Mapping[str, PatchFunction] | None) -> dict[str, PatchFunction]:
-        """By exact name: a glob gives its function to every value that it matches."""
-        if patches is None:
-            return {}
-        if not isinstance(patches, Mapping) or not all(map(callable, patches.values())):
-            raise OptionError("patches must map a value's name to a function of (value, positions).", "patches")
-        found: dict[str, PatchFunction] = {}
-        for pattern, patch in patches.items():
-            for name in self.engine.editor.match([pattern], "patches"):
-                if name in found:
-                    raise OptionError(f"Two patches name {name}; combine them into one function.", "patches")
-                found[name] = patch
-        return found
+    def patches(self, patches: Patches | None) -> dict[str, PatchFunction]:
+        """By exact name."""
+        return {} if patches is None else by_name(patches, lambda glob: self.engine.editor.match([glob], "patches"))
 
     def __call__(self, prompt: Prompt, /, **options: Any) -> Request:
         return self._request(prompt, None, None, **options)
@@ -156,7 +146,7 @@ class RequestMaker:
         cache: bool = True,
         cache_salt: str | None = None,
         ignore_end: bool = False,
-        patches: Mapping[str, PatchFunction] | None = None,
+        patches: Patches | None = None,
         json_schema: Any = None,
         regex: str | None = None,
         fallback: Mapping[str, float] | None = None,

@@ -10,6 +10,7 @@ from nextoken.errors import OptionError
 from nextoken.graph import ops
 from nextoken.graph.backward import differentiate
 from nextoken.graph.backward_ops import GRADIENT
+from nextoken.graph.head_inputs import with_head_inputs
 from nextoken.graph.patches import AffinePatch, PatchFunction, Site
 from nextoken.graph.plan import Plan
 
@@ -126,7 +127,7 @@ def _edited(plan: Plan, edits: Edits, patched: Collection[str]) -> Plan:
 def _unfused(graph: Iterable[ops.Op], patched: Collection[str]) -> Iterator[ops.Op]:
     """Add the values that fused attention never forms. They are fed back only if they are patched."""
     heads: dict[int | None, int] = {}  # of each block that attends
-    for op in graph:
+    for op in with_head_inputs(graph, patched):
         if isinstance(op, ops.Attend):
             heads[op.block] = op.attention.heads
             q, keys, values = op.inputs

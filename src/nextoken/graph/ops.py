@@ -233,6 +233,19 @@ class HeadResults(Op):
 
 
 @dataclass(frozen=True)
+class Repeat(Op):
+    """A copy of x for each head, [heads, width]. If x has heads already, the first so many of them."""
+
+
+@dataclass(frozen=True)
+class HeadLinear(Op):
+    """A `Linear` in which each head has its own input."""
+
+    weight: str
+    bias: str | None
+
+
+@dataclass(frozen=True)
 class SumHeads(Op):
     bias: str | None
 

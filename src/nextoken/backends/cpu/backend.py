@@ -10,6 +10,7 @@ from nextoken.backends.batch import Batch
 from nextoken.backends.cache import Kind
 from nextoken.backends.cpu.compiler.jobs import Fixed
 from nextoken.backends.cpu.compiler.lowering import Lowering
+from nextoken.backends.cpu.head_kernels import HeadKernels
 from nextoken.backends.cpu.kernels import attention, attention_backward, backward, experts
 from nextoken.backends.cpu.kernels.isa import Isa
 from nextoken.backends.cpu.kv_cache import KvCache
@@ -81,6 +82,9 @@ class CpuBackend(Backend):
 
     def weight(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         return self.store.floats(name, start, stop)
+
+    def host_kernel(self, op: ops.Op, inputs: list[list[Floats]], segments: Sequence[Segment]) -> list[Floats] | None:
+        return HeadKernels(self.store, self.cache, self.thread_pool, self.isa).run(op, inputs, segments)
 
     def describe(self) -> dict[str, Any]:
         formats = Counter(str(matrix.form) for matrix in self.store.matrices.values())
