@@ -31,6 +31,7 @@ from nextoken.probes.summary import summarise
 from nextoken.retrieval.encoder import Encoder
 from nextoken.sampling import Sampler, log_softmax
 from nextoken.system import memory
+from nextoken.text.tokenizer import Tokenizer
 
 Messages = str | Sequence[Mapping[str, Any]]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -108,6 +109,13 @@ def load(
     identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
     drafting, idle_bytes = _draft_model(runner, checkpoint, smaller, context, progress), cache_bytes or IDLE_BYTES
     engine = Engine(runner, checkpoint.plan, tokenizer, context, speculate, idle_bytes, identity, drafting)
+    return Model(checkpoint, engine)
+
+
+def on_reference(checkpoint: Checkpoint, tokenizer: Tokenizer, context: int) -> Model:
+    """A model of weights that were made in memory. The reference back end has nothing to compile or pack."""
+    runner = open_backend(checkpoint.plan, checkpoint.weights, context, backend="reference")
+    engine = Engine(runner, checkpoint.plan, tokenizer, context, False, IDLE_BYTES, checkpoint.network_identity)
     return Model(checkpoint, engine)
 
 
@@ -507,9 +515,7 @@ class Model:
         if not isinstance(gradients, probes.WeightGradients):
             raise OptionError(f"gradients must come from weight_gradients, not be {gradients!r:.60}.", "gradients")
         copy = gradients.applied_to(self.checkpoint, self.engine.backend, learning_rate)
-        runner = open_backend(copy.plan, copy.weights, self.context, backend="reference")
-        engine = Engine(runner, copy.plan, self.tokenizer, self.context, False, IDLE_BYTES, copy.network_identity)
-        return Model(copy, engine)
+        return on_reference(copy, self.tokenizer, self.context)
 
     # Helpers
 
