@@ -32,17 +32,18 @@ def worst_error(got, wanted):
 
 def weight_gradients(original, texts, source, folder):
     """The mean loss and its gradients. They are saved as a checkpoint, so that they get the weights' own names."""
+    tensors = [tensor.requires_grad_() for tensor in original.state_dict(keep_vars=True).values()]  # buffers too
     logits = torch.cat([original(torch.tensor([ids]), use_cache=False).logits[0, :-1] for ids in texts])
     loss = F.cross_entropy(logits, torch.tensor([id for ids in texts for id in ids[1:]]))
     loss.backward()
-    for parameter in original.parameters():
-        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    for tensor in tensors:
+        tensor.data = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
     original.float().save_pretrained(folder)
     source.tokenizer.inner.save(str(folder / "tokenizer.json"))
     saved = open_checkpoint(folder)
-    tensors = saved.weights.tensors
+    stored = saved.weights.tensors
     return loss.item(), {
-        name: view.arranged(tensors[view.stored].floats()) / view.factor for name, view in views(saved)
+        name: view.arranged(stored[view.stored].floats()) / view.factor for name, view in views(saved)
     }
 
 

@@ -1,17 +1,20 @@
 """Integrated gradients: which prompt tokens mattered to a prediction.
 
-Every token's embedding moves along a straight line, from the vocabulary's mean embedding to its own. A token's part
-is the metric's gradient along its line, integrated. (From zero, the line would change only a length, which norms undo.)
+Every token's embedding moves along a straight line, from a baseline to its own. A token's part is the metric's gradient
+along its line, integrated, and averaged over a few baselines. Each is seeded Gaussian noise, with the mean and deviation
+of the vocabulary's embeddings. Simpler ones fail on Llama-like models: at zero the gradients overflow, and where all
+tokens are alike the metric is so rough that it takes a thousand runs to integrate.
 
 The exact parts add up to the change in the metric, over any stretch of the path. So each stretch's error is known, and
 Simpson's rule halves the worst stretches until the errors are small.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
 from itertools import compress
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +30,10 @@ from nextoken.probes.gradients import backward_request, metric_of, require_backw
 
 TOLERANCE = 0.02  # of the change in the metric
 ROUNDING = 1e-3  # an error in the metric that float32 may account for
-FIRST_STRETCHES, MOST_RUNS = 4, 1000
-MEAN_ROWS = 4096  # of an embedding table, that are read at a time
+BASELINES = 4
+FIRST_SHARES = (0, 0.25, 0.5, 0.75, 1)  # of each path: two stretches
+MOST_RUNS = 1000
+TABLE_ROWS = 4096  # of an embedding table, that are read at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +44,7 @@ class Saliency:
     text: str  # of the token that is explained
     other_text: str | None
     score: float  # the token's log-probability, or its logit less the other's
-    baseline: float  # the score when every embedding is the mean
+    baseline: float  # the mean score when every embedding is noise
     runs: int  # forward and backward passes
 
     @property
@@ -71,36 +76,32 @@ class Saliency:
 
 @dataclass(frozen=True)
 class _Between(AffinePatch):
-    """The embeddings, a share of the way from the mean to their own."""
+    """The embeddings, a share of the way from a baseline to their own."""
 
-    mean: Floats
-    lines: Floats  # [positions, …]
-    share: float
+    baseline: Floats  # [positions, …]
+    lines: Floats
+    share: float = 1
 
     def fill(self, keep: Floats, add: Floats, positions: Ints) -> None:
         keep[:] = 0
-        add[:] = self.mean + self.share * self.lines[positions]
+        add[:] = self.baseline[positions] + self.share * self.lines[positions]
+
+
+class _Place(NamedTuple):
+    path: int  # there is one from each baseline
+    share: float
 
 
 class _Point(NamedTuple):
-    share: float
     score: float
     slopes: Array  # of the score along each token's line
 
 
 class _Stretch(NamedTuple):
-    start: _Point
-    middle: _Point
-    end: _Point
-
-    @property
-    def parts(self) -> Array:
-        start, middle, end = self
-        return np.asarray((start.slopes + 4 * middle.slopes + end.slopes) / 6 * (end.share - start.share))
-
-    @property
-    def error(self) -> float:
-        return float(self.parts.sum()) - (self.end.score - self.start.score)
+    ends: tuple[_Place, _Place]
+    middle: _Place
+    parts: Array
+    error: float
 
 
 def integrate_gradients(
@@ -109,30 +110,29 @@ def integrate_gradients(
     require_backward(checkpoint, engine)
     metric = metric_of(engine, _likeliest(engine, request) if token is None else token, other)
     tables = [op for op in checkpoint.plan.ops if isinstance(op, Embed) and op.by == "id"]
-    paths = {op.name: _path(checkpoint, engine, op, request.prompt) for op in tables}
+    paths = {op.name: _paths(checkpoint, engine, op, request.prompt) for op in tables}
     request = backward_request(checkpoint, request, metric, list(paths))
 
-    def at(share: float) -> Request:
-        moved = {name: replace(path, share=share) for name, path in paths.items()}
+    def at(place: _Place) -> Request:
+        moved = {name: replace(each[place.path], share=place.share) for name, each in paths.items()}
         return replace(request, patches={**request.patches, **moved})
 
-    def measure(shares: list[float]) -> Iterator[_Point]:
-        for share, result in zip(shares, run_backward(engine, map(at, shares)), strict=True):
-            slopes = [(result.gradient(name) * path.lines).reshape(len(path.lines), -1) for name, path in paths.items()]
-            yield _Point(share, result.scores.item(), np.hstack(slopes).sum(1, dtype=np.float64))
-
-    require_memory(engine, at(1), "Shorten the prompt.", copies=MOST_RUNS)
-    points = list(measure(np.linspace(0, 1, 2 * FIRST_STRETCHES + 1).tolist()))
-    baseline, score = points[0].score, points[-1].score
-    allowed = max(TOLERANCE * abs(score - baseline), ROUNDING)
-    while len(points) < MOST_RUNS and (shares := _refinements(_stretches(points), allowed)):
-        points = sorted([*points, *measure(shares)], key=lambda point: point.share)
+    points: dict[_Place, _Point] = {}
+    places = [_Place(path, share) for path in range(BASELINES) for share in FIRST_SHARES]
+    require_memory(engine, at(places[0]), "Shorten the prompt.", copies=MOST_RUNS)
+    while places and len(points) + len(places) <= MOST_RUNS:
+        for place, result in zip(places, run_backward(engine, map(at, places)), strict=True):
+            terms = [result.gradient(name) * each[place.path].lines for name, each in paths.items()]
+            points[place] = _Point(result.scores.item(), np.hstack(terms).sum(1, dtype=np.float64))
+        baseline, score = (fmean(points[_Place(path, end)].score for path in range(BASELINES)) for end in (0, 1))
+        stretches = list(_stretches(points))
+        places = _refinements(stretches, max(TOLERANCE * abs(score - baseline), ROUNDING))
 
     text_of = engine.tokenizer.token_text
     return Saliency(
         ids=request.prompt,
         tokens=list(map(text_of, request.prompt)),
-        parts=np.sum([stretch.parts for stretch in _stretches(points)], axis=0).astype(np.float32),
+        parts=np.sum([stretch.parts for stretch in stretches], axis=0).astype(np.float32),
         text=text_of(metric.tokens[0]),
         other_text=None if metric.other is None else text_of(metric.other),
         score=score,
@@ -141,12 +141,18 @@ def integrate_gradients(
     )
 
 
-def _stretches(points: list[_Point]) -> list[_Stretch]:
-    return list(map(_Stretch, points[::2], points[1::2], points[2::2]))
+def _stretches(points: Mapping[_Place, _Point]) -> Iterator[_Stretch]:
+    """Simpson's rule on every three points of each path, weighted for the mean over paths."""
+    for path in range(BASELINES):
+        places = sorted(place for place in points if place.path == path)
+        for first, middle, last in zip(places[::2], places[1::2], places[2::2], strict=False):
+            slopes = (points[first].slopes + 4 * points[middle].slopes + points[last].slopes) / 6
+            parts, change = slopes * (last.share - first.share), points[last].score - points[first].score
+            yield _Stretch((first, last), middle, parts / BASELINES, (parts.sum() - change) / BASELINES)
 
 
-def _refinements(stretches: list[_Stretch], allowed: float) -> list[float]:
-    """The new shares that halve the worst stretches. There are none once the errors are within what is `allowed`.
+def _refinements(stretches: list[_Stretch], allowed: float) -> list[_Place]:
+    """The new places that halve the worst stretches. There are none once the errors are within what is `allowed`.
 
     That goes for their sum, and also for their root sum of squares, since errors that cancel still blur the parts.
     """
@@ -154,15 +160,17 @@ def _refinements(stretches: list[_Stretch], allowed: float) -> list[float]:
     if not max(abs(errors.sum()), np.linalg.norm(errors)) > allowed:
         return []
     worst = compress(stretches, np.abs(errors) >= np.abs(errors).max() / 4)
-    return [(side.share + middle.share) / 2 for start, middle, end in worst for side in (start, end)]
+    return [_Place(end.path, (end.share + each.middle.share) / 2) for each in worst for end in each.ends]
 
 
-def _path(checkpoint: Checkpoint, engine: Engine, op: Embed, ids: Iterable[int]) -> _Between:
+def _paths(checkpoint: Checkpoint, engine: Engine, op: Embed, ids: Iterable[int]) -> list[_Between]:
     count, read = checkpoint.plan.weights[op.table][0], partial(engine.backend.weight, op.table)
-    sums = np.stack([read(start, start + MEAN_ROWS).sum(0) for start in range(0, count, MEAN_ROWS)])
-    mean = sums.sum(0).reshape(op.shape) / count
-    rows = np.concatenate([read(id, id + 1) for id in ids]).reshape(-1, *op.shape)
-    return _Between(mean, rows - mean, 1)
+    blocks = (read(start, start + TABLE_ROWS) for start in range(0, count, TABLE_ROWS))
+    mean, square = np.sum([(block.sum(0), np.square(block).sum(0)) for block in blocks], axis=0) / count
+    rows = np.concatenate([read(id, id + 1) for id in ids])
+    noise = np.random.default_rng(0).standard_normal((BASELINES // 2, *rows.shape), np.float32)
+    noise *= np.sqrt(np.maximum(square - mean * mean, 0))
+    return [_Between(baseline, rows - baseline) for baseline in (*(mean + noise), *(mean - noise))]
 
 
 def _likeliest(engine: Engine, request: Request) -> int:

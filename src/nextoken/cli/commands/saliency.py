@@ -22,7 +22,7 @@ def saliency(
 ) -> None:
     """Integrated gradients. Which of the prompt's tokens mattered to the next one?
 
-    The parts add up to how far the prompt moves the token's log-probability, from a prompt of average tokens.
+    The parts add up to how far the prompt moves the token's log-probability, from a prompt of noise.
     """
     text, patches = source.read(), patching.patches()
     model = loader.load()
@@ -32,7 +32,7 @@ def saliency(
         print_json(asdict(result) | {"parts": parts, "error": result.error})
         return
     write(f"The {result.metric}: {result.score:+.4f}\n")
-    write(f"With every token an average one: {result.baseline:+.4f}\n\n")
+    write(f"With noise for every token: {result.baseline:+.4f}\n\n")
     largest = max(map(abs, parts)) or 1
     rows = table("token", "part", "for", "against", left=("token", "for", "against"))
     for word, part in zip(result.tokens, parts, strict=True):
