@@ -33,6 +33,9 @@ def worst_error(got, wanted):
 def weight_gradients(original, texts, source, folder):
     """The mean loss and its gradients. They are saved as a checkpoint, so that they get the weights' own names."""
     tensors = [tensor.requires_grad_() for tensor in original.state_dict(keep_vars=True).values()]  # buffers too
+    for module in original.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # or torch would hide that row's gradient
     logits = torch.cat([original(torch.tensor([ids]), use_cache=False).logits[0, :-1] for ids in texts])
     loss = F.cross_entropy(logits, torch.tensor([id for ids in texts for id in ids[1:]]))
     loss.backward()
@@ -131,6 +134,11 @@ def _evaluate(op, inputs, model, ids, patches):
             return torch.einsum("thw,dhw->thd", x, weight(op.weight).reshape(-1, *x.shape[1:]))
         case ops.SumHeads():
             return x.sum(1) + weight(op.bias)
+        case ops.Repeat():
+            return x[:, : op.shape[0]] if x.ndim == 3 else x[:, None].expand(-1, *op.shape)
+        case ops.HeadLinear():
+            y = torch.einsum("thd,hwd->thw", x, weight(op.weight).reshape(*op.shape, -1))
+            return (y.flatten(1) + weight(op.bias)).reshape(y.shape)
         case ops.Given():
             return terms((len(ids), *op.shape))[op.term == "add"]
         case ops.Patch():

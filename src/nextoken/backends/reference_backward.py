@@ -119,6 +119,11 @@ def evaluate_backward(
             y = (dy.swapaxes(0, 1) @ weight.swapaxes(0, 1)).swapaxes(0, 1)
         case back.SumHeadsBackward():
             y = dy[:, None].repeat(op.shape[0], axis=1)
+        case back.HeadLinearBackward():
+            weight = backend.weight(op.weight).reshape(op.shape[0], -1, op.shape[1])  # [heads, head width, width]
+            y = (dy.swapaxes(0, 1) @ weight).swapaxes(0, 1)
+        case back.RepeatBackward():
+            y = dy.sum(1) if len(op.shape) == 1 else np.pad(dy, ((0, 0), (0, op.shape[0] - dy.shape[1]), (0, 0)))
         case _:
             raise NotImplementedError(type(op).__name__)
     return y

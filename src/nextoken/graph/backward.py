@@ -117,6 +117,10 @@ class _Tape:
                 term = back.HeadResultsBackward("", (dy,), shape, op.weight)
             case ops.SumHeads():
                 term = back.SumHeadsBackward("", (dy,), shape)
+            case ops.HeadLinear():
+                term = back.HeadLinearBackward("", (dy,), shape, op.weight)
+            case ops.Repeat():
+                term = back.RepeatBackward("", (dy,), shape)
             case _:
                 raise OptionError(f"Gradients cannot pass through {op.name}: {type(op).__name__} has no backward rule.")
         return self.record(term)

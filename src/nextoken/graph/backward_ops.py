@@ -130,3 +130,15 @@ class HeadResultsBackward(UnfusedBackwardOp):
 @dataclass(frozen=True)
 class SumHeadsBackward(UnfusedBackwardOp):
     """A copy of dy for each head."""
+
+
+@dataclass(frozen=True)
+class HeadLinearBackward(UnfusedBackwardOp):
+    """Each head's dy times its own rows of the weight."""
+
+    weight: str
+
+
+@dataclass(frozen=True)
+class RepeatBackward(UnfusedBackwardOp):
+    """The sum of dy over the heads. If x had heads: dy, and 0 for those that were left out."""

@@ -28,7 +28,7 @@ from nextoken.graph.patches import AffinePatch
 from nextoken.probes import notebook
 from nextoken.probes.gradients import backward_request, metric_of, require_backward, require_memory, run_backward
 
-TOLERANCE = 0.02  # of the change in the metric
+TOLERANCE = 0.01  # of the change in the metric
 ROUNDING = 1e-3  # an error in the metric that float32 may account for
 BASELINES = 4
 FIRST_SHARES = (0, 0.25, 0.5, 0.75, 1)  # of each path: two stretches
@@ -41,6 +41,7 @@ class Saliency:
     ids: list[int]
     tokens: list[str]
     parts: Floats  # one for each of the prompt's tokens
+    spread: Floats  # each part's standard error over the baselines
     text: str  # of the token that is explained
     other_text: str | None
     score: float  # the token's log-probability, or its logit less the other's
@@ -65,8 +66,8 @@ class Saliency:
 
     def _repr_html_(self) -> str:
         largest = float(np.abs(self.parts).max()) or 1
-        parts = zip(self.tokens, self.parts.tolist(), strict=True)
-        shaded = "".join(notebook.token(token, part / largest, f"{part:+.4f}") for token, part in parts)
+        rows = zip(self.tokens, self.parts.tolist(), self.spread.tolist(), strict=True)
+        shaded = "".join(notebook.token(text, part / largest, f"{part:+.3f} ± {by:.3f}") for text, part, by in rows)
         caption = (
             f"Each token's part in the <code>{escape(self.metric)}</code>, from {self.baseline:.3f} to "
             f"{self.score:.3f}. Blue raises it and orange lowers it."
@@ -101,7 +102,7 @@ class _Stretch(NamedTuple):
     ends: tuple[_Place, _Place]
     middle: _Place
     parts: Array
-    error: float
+    error: float  # in the mean over paths
 
 
 def integrate_gradients(
@@ -128,11 +129,15 @@ def integrate_gradients(
         stretches = list(_stretches(points))
         places = _refinements(stretches, max(TOLERANCE * abs(score - baseline), ROUNDING))
 
+    by_path = np.zeros((BASELINES, len(request.prompt)), np.float32)
+    for stretch in stretches:
+        by_path[stretch.middle.path] += stretch.parts
     text_of = engine.tokenizer.token_text
     return Saliency(
         ids=request.prompt,
         tokens=list(map(text_of, request.prompt)),
-        parts=np.sum([stretch.parts for stretch in stretches], axis=0).astype(np.float32),
+        parts=by_path.mean(0),
+        spread=by_path.std(0, ddof=1) / BASELINES**0.5,
         text=text_of(metric.tokens[0]),
         other_text=None if metric.other is None else text_of(metric.other),
         score=score,
@@ -142,13 +147,13 @@ def integrate_gradients(
 
 
 def _stretches(points: Mapping[_Place, _Point]) -> Iterator[_Stretch]:
-    """Simpson's rule on every three points of each path, weighted for the mean over paths."""
+    """Simpson's rule on every three points of each path."""
     for path in range(BASELINES):
         places = sorted(place for place in points if place.path == path)
         for first, middle, last in zip(places[::2], places[1::2], places[2::2], strict=False):
             slopes = (points[first].slopes + 4 * points[middle].slopes + points[last].slopes) / 6
             parts, change = slopes * (last.share - first.share), points[last].score - points[first].score
-            yield _Stretch((first, last), middle, parts / BASELINES, (parts.sum() - change) / BASELINES)
+            yield _Stretch((first, last), middle, parts, (parts.sum() - change) / BASELINES)
 
 
 def _refinements(stretches: list[_Stretch], allowed: float) -> list[_Place]:

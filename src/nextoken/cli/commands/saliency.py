@@ -27,16 +27,16 @@ def saliency(
     text, patches = source.read(), patching.patches()
     model = loader.load()
     result = model.saliency(source.prompt(model, text), token, other, patches)
-    parts = result.parts.tolist()
+    parts, spread = result.parts.tolist(), result.spread.tolist()
     if json:
-        print_json(asdict(result) | {"parts": parts, "error": result.error})
+        print_json(asdict(result) | {"parts": parts, "spread": spread, "error": result.error})
         return
     write(f"The {result.metric}: {result.score:+.4f}\n")
     write(f"With noise for every token: {result.baseline:+.4f}\n\n")
     largest = max(map(abs, parts)) or 1
-    rows = table("token", "part", "for", "against", left=("token", "for", "against"))
-    for word, part in zip(result.tokens, parts, strict=True):
-        rows.add_row(quoted(word), f"{part:+.4f}", bar(part / largest, 16), bar(-part / largest, 16))
+    rows = table("token", "part", "±", "for", "against", left=("token", "for", "against"))
+    for word, part, by in zip(result.tokens, parts, spread, strict=True):
+        rows.add_row(quoted(word), f"{part:+.4f}", f"{by:.4f}", bar(part / largest, 16), bar(-part / largest, 16))
     rows.add_row("sum", f"{sum(parts):+.4f}", style="bold")
     show(rows)
     write(f"\nAfter {result.runs} runs, the sum is within {abs(result.error):.4f} of the change.\n")
