@@ -1,4 +1,7 @@
-"""Time `nextoken serve` beside llama-server, through the same OpenAI route and the same client."""
+"""Time `nextoken serve` beside llama-server, through the same OpenAI route and the same client.
+
+The parts stream and tool_loop need no llama-server. They measure each of the chat APIs.
+"""
 
 import argparse
 import json
@@ -8,15 +11,17 @@ import statistics
 import sys
 import time
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from http.client import HTTPConnection
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from http.client import HTTPConnection, HTTPResponse
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from bench.__main__ import existing, positive, programs
+from bench.dialects import CHAT, DIALECTS, TOOL_QUESTIONS, Dialect, Json, Usage
 from bench.engines.llama import LOOPBACK
 from bench.engines.process import Child
 from bench.samples import PEER_FORMAT
@@ -27,6 +32,7 @@ SLOT = 2048  # tokens of context for each client
 STREAM_TOKENS = 128
 LLAMA_ARGUMENTS = "-fa on -lm none --cache-ram 0"
 LLAMA_CACHES = {"split": "--no-kv-unified", "unified": "--kv-unified"}  # with many slots, the faster one counts
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 WARM_UP = "Count from one to thirty."
 
 
@@ -55,23 +61,44 @@ class Server(Child):
                         raise
                     time.sleep(0.05)
 
-    def chat(self, prompt: str, tokens: int) -> Timing:
+    def chat(self, prompt: str, tokens: int, dialect: Dialect = CHAT) -> Timing:
         """One greedy reply, streamed, with no penalty. It may end before `tokens`."""
-        body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": 0}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        started, first, usage = time.perf_counter(), None, None
-        with closing(HTTPConnection(LOOPBACK, self.port)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            if response.status != 200:
-                raise ConnectionError(f"the server answered {response.status}: {response.read()!r}")
+        body = dialect.body([{"role": "user", "content": prompt}], tokens) | {"stream": True}
+        started, first, counts = time.perf_counter(), None, {}
+        with self._post(dialect, body) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     event = json.loads(line[6:])
-                    usage = event.get("usage") or usage
-                    if first is None and any(choice["delta"].get("content") for choice in event["choices"]):
+                    counts = event.get("response", event).get("usage") or counts
+                    if first is None and dialect.has_text(event):
                         first = time.perf_counter()
-        return Timing((first or time.perf_counter()) - started, usage["prompt_tokens"], usage["completion_tokens"])
+        usage = dialect.usage(counts)
+        return Timing((first or time.perf_counter()) - started, usage.prompt, usage.new)
+
+    def tool_loop(self, dialect: Dialect) -> Iterator[Usage]:
+        """Of each request that an agent makes to answer the questions. It shares no cache with other dialects."""
+        history: list[Json] = []
+        for question in TOOL_QUESTIONS:
+            history.append({"role": "user", "content": question})
+            for _ in range(4):
+                body = dialect.body(history, STREAM_TOKENS) | {"tools": dialect.tools, "cache_salt": dialect.route}
+                with self._post(dialect, body) as response:
+                    reply = json.load(response)
+                yield dialect.usage(reply["usage"])
+                said, results = dialect.answer(reply)
+                history += said + results
+                if not results:
+                    break
+
+    @contextmanager
+    def _post(self, dialect: Dialect, body: Json) -> Iterator[HTTPResponse]:
+        with closing(HTTPConnection(LOOPBACK, self.port)) as connection:
+            data = json.dumps(body | {"temperature": 0})
+            connection.request("POST", dialect.route, data, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ConnectionError(f"the server answered {response.status}: {response.read()!r}")
+            yield response
 
 
 class Bench:
@@ -124,17 +151,35 @@ class Bench:
             started = time.perf_counter()
             return sum(map(count, prompts)) / (time.perf_counter() - started)
 
-        def over_http() -> float:
+        def over_http(dialect: Dialect) -> float:
             with server.awake():
-                return rate(lambda prompt: server.chat(prompt, STREAM_TOKENS).new_tokens)
+                return rate(lambda prompt: server.chat(prompt, STREAM_TOKENS, dialect).new_tokens)
 
         def in_python(prompt: str) -> int:
             pieces = model.stream_chat(prompt, max_tokens=STREAM_TOKENS, repetition_penalty=1)
             return sum(piece.token is not None for piece in pieces)
 
-        rates = interleave({"HTTP": over_http, "Python": lambda: rate(in_python)}, options.rounds)
-        ratio = rates["HTTP"].median / rates["Python"].median
-        return [["1 stream: tokens/s", str(rates["HTTP"]), f"{rates['Python']} (Python API)", f"{ratio:.3f}"]]
+        ways = {name: partial(over_http, dialect) for name, dialect in DIALECTS.items()}
+        rates = interleave({**ways, "Python": lambda: rate(in_python)}, options.rounds)
+        python = rates.pop("Python")
+        return [
+            [f"1 stream, {name}: tokens/s", str(ours), f"{python} (Python API)", f"{ours.median / python.median:.3f}"]
+            for name, ours in rates.items()
+        ]
+
+    def tool_loop(self) -> list[list[str]]:
+        """What an agent's later requests find in the cache, beside all that the request before each read and wrote."""
+        server, rows = self._ours(Subject(self._options.tool_model, []).source), []
+        for name, dialect in DIALECTS.items():
+            with server.awake():
+                usages = list(server.tool_loop(dialect))
+            reused, computed = (
+                sum(turn.cached for turn in usages[1:]),
+                sum(turn.prompt + turn.new for turn in usages[:-1]),
+            )
+            measure = f"tool loop of {len(usages)} requests, {name}: tokens reused"
+            rows.append([measure, str(reused), f"{computed} (already computed)", f"{reused / computed:.3f}"])
+        return rows
 
     def _llama(self, slots: int, cache: str) -> Server:
         options = self._options
@@ -146,9 +191,9 @@ class Bench:
         environment = tomllib.loads(Path(__file__).with_name("peers.toml").read_text())["environment"]
         return self._start(command, environment)
 
-    def _ours(self) -> Server:
+    def _ours(self, source: str | None = None) -> Server:
         options = self._options
-        command = [sys.executable, "-m", "nextoken", "serve", "-m", self._subject.source]
+        command = [sys.executable, "-m", "nextoken", "serve", "-m", source or self._subject.source]
         return self._start([*command, "--precision", options.precision, "--threads", options.threads], {})
 
     def _start(self, command: list[object], environment: dict[str, str]) -> Server:
@@ -164,7 +209,7 @@ def _row(measure: str, values: dict[str, float]) -> list[str]:
 
 
 def main() -> None:
-    parts = ["throughput", "first_token", "stream"]
+    parts = ["throughput", "first_token", "stream", "tool_loop"]
     parser = argparse.ArgumentParser(
         "python -m bench.serving", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -183,6 +228,7 @@ def main() -> None:
     add("--caches", nargs="+", choices=LLAMA_CACHES, default=list(LLAMA_CACHES), help="throughput: llama-server's")
     add("--first-requests", type=positive, default=18, help="first_token: prompts")
     add("--rounds", type=positive, default=5, help="stream: turns for each way")
+    add("--tool-model", default=TOOL_MODEL, help="tool_loop: a model that calls tools")
     options = parser.parse_args()
     rows = []
     try:

@@ -5,6 +5,7 @@ import tracemalloc
 from contextlib import ExitStack, closing
 
 import pytest
+from support.clients import Messages, Responses
 from support.serving import CHAT, TEXT, events, serve, until, user
 
 import nextoken
@@ -37,6 +38,19 @@ def test_sixty_requests_do_not_recover_a_code(server, tiny, form):
         recover(lambda text: tiny.generate(text, max_tokens=1, cache_salt=form.__name__).cached_tokens, opening) == CODE
     )
     assert recover(lambda text: cached(server, form(text)), opening) == "000000"
+
+
+@pytest.mark.parametrize("kind", [Responses, Messages])
+def test_nor_do_they_in_another_dialect(server, kind):
+    client = kind(server.url, "tiny")
+
+    def reused(text):
+        client.history[:] = user(text)
+        client.ask(max_tokens=1)
+        return client.cached[-1]
+
+    assert recover(reused, f"You work for {kind.__name__}.\n" * 4 + "The code is ") == "000000"
+    assert client.cached[-1] >= 64
 
 
 def test_padding_that_ends_a_page_inside_the_code_does_not_help(server):

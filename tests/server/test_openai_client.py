@@ -1,13 +1,14 @@
 """The official client, against a real server process."""
 
 import json
+import shutil
 from typing import Literal
 
 import numpy as np
 import openai
 import pydantic
 import pytest
-from support.serving import CHAT, END, TEXT, events, serve, user
+from support.serving import CHAT, END, MESSAGES, RESPONSES, TEXT, events, serve, user
 from support.tiny import in_float64, logits_of
 from support.tool_templates import CLOCK, TAGGED, WEATHER
 
@@ -50,6 +51,51 @@ def test_replies_are_the_python_apis_with_openais_defaults(client, tiny, options
     )
     completion = client.completions.create(model="tiny", prompt="Hello", seed=7, extra_body=options)
     assert completion.choices[0].text == tiny.generate("Hello", max_tokens=16, **settings).text
+
+
+@pytest.mark.parametrize(
+    ("sent", "means"),
+    [
+        ({"stop": ""}, {}),
+        ({"stop": ["", "a"]}, {"stop": "a"}),
+        ({"top_p": 0}, {"temperature": 0}),
+        ({"max_tokens": -1, "regex": "a{30}"}, {"max_tokens": 99, "regex": "a{30}"}),
+        *(
+            ({"response_format": {"type": "json_schema", "json_schema": named}}, {"response_format": format})
+            for named, format in [
+                ({"name": "x"}, {"type": "json_object"}),
+                ({"schema": {"type": "object"}, "strict": False}, {"type": "json_object"}),
+            ]
+        ),
+    ],
+)
+def test_values_that_other_servers_take(server, sent, means):
+    for route, body in ((CHAT, {"messages": user("Hello")}), (TEXT, {"prompt": "Hello"})):
+        first, second = (server.json(route, body | {"seed": 1, "max_tokens": 20} | fields) for fields in (sent, means))
+        assert first["choices"] == second["choices"]
+
+
+def test_history_with_null_content_or_a_refusal(server):
+    def prompt_tokens(**said):
+        messages = [*user("Hello"), {"role": "assistant", **said}, *user("Please")]
+        return server.json(CHAT, {"messages": messages, "max_tokens": 1})["usage"]["prompt_tokens"]
+
+    assert prompt_tokens(content=None) == prompt_tokens(content="")
+    refusals = {"content": None, "refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}
+    assert {prompt_tokens(**said) for said in refusals} == {prompt_tokens(content="No.")}
+
+
+def test_a_models_own_settings_fill_what_is_left_out(tiny, tiny_folder, tmp_path):
+    folder, own = shutil.copytree(tiny_folder, tmp_path / "own"), {"temperature": 0.3, "top_k": 5}
+    settings = folder / "generation_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | own | {"do_sample": True}))
+    with serve("-m", folder, "--threads", 1) as server:
+        for sent in ({}, {"temperature": 1.5}, {"top_k": 0}, {"temperature": 0}):
+            expected = tiny.chat("Hello", max_tokens=30, seed=3, **OPENAI_DEFAULTS | own | sent).text
+            body = {"messages": user("Hello"), "max_tokens": 30, "seed": 3} | sent
+            assert server.json(CHAT, body)["choices"][0]["message"]["content"] == expected
+            assert server.json(MESSAGES, body)["content"][0]["text"] == expected
+        assert server.json(RESPONSES, {"input": "Hello", "max_output_tokens": 1})["temperature"] == 0.3
 
 
 def test_the_reported_seed_repeats_a_reply(client):
@@ -170,8 +216,8 @@ def test_a_call_that_is_cut_short_says_length(client):
 
 def test_errors(client):
     with pytest.raises(openai.BadRequestError) as caught:
-        chat(client, reasoning_effort="high", stream=True)
-    assert (caught.value.param, caught.value.type) == ("reasoning_effort", "invalid_request_error")
+        chat(client, verbosity="high", stream=True)
+    assert (caught.value.param, caught.value.type) == ("verbosity", "invalid_request_error")
     with pytest.raises(openai.NotFoundError) as caught:
         client.completions.create(model="other", prompt="a")
     assert caught.value.code == "model_not_found"

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 from support.cli import run_cli
-from support.serving import CHAT, CONTEXT, TEXT, serve, user
+from support.serving import CHAT, CONTEXT, MESSAGES, RESPONSES, TEXT, serve, user
 from support.tool_templates import WEATHER
 
 from nextoken.server.guard import MAX_BODY, Guard
@@ -18,6 +18,9 @@ ROUTES = [
     ("/v1/models", None),
     (TEXT, {"prompt": "RAG"}),
     (CHAT, HELLO),
+    (RESPONSES, {"input": "Hello", "max_output_tokens": 2}),
+    (MESSAGES, HELLO),
+    (f"{MESSAGES}/count_tokens", HELLO),
     ("/x", None),
 ]
 
@@ -27,6 +30,20 @@ def refusal(response, status):
     error = json.loads(response.text)["error"]
     assert error.keys() == {"message", "type", "param", "code"}
     return error
+
+
+def guarded(response, path, status, code):
+    """The guard's refusal is in the shape of the API that was asked."""
+    if not path.startswith(MESSAGES):
+        return refusal(response, status)["code"] == code
+    return anthropic_refusal(response, status)["type"] == {401: "authentication_error", 403: "permission_error"}[status]
+
+
+def anthropic_refusal(response, status):
+    assert response.status == status, response.text
+    body = json.loads(response.text)
+    assert (body["type"], body["error"].keys()) == ("error", {"type", "message"})
+    return body["error"]
 
 
 def nested(depth):
@@ -48,8 +65,12 @@ def schema(value):
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": -0.5}, "top_p"),
         ({"n": 129}, "n"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"max_completion_tokens": 3}, "max_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -62,7 +83,6 @@ def schema(value):
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         (schema({"type": "thing"}), "response_format"),
-        (schema({"type": "nonsense"}), "response_format"),
         (schema({"description": "x" * 200_000}), "response_format"),
     ],
 )
@@ -70,6 +90,55 @@ def test_a_bad_or_unsupported_field_is_named(server, fields, named):
     error = refusal(server.call(CHAT, HELLO | fields), 400)
     assert error["param"] == named
     assert named in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id is not supported. Nothing is stored"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"background": True}, "background"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0 is 'web_search'"),
+        ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
+        ({"input": user([{"type": "input_image", "image_url": "data:,"}])}, "input_image"),
+        ({"input": [{"type": "function_call", "name": "f"}]}, "call_id"),
+        ({"input": []}, "input"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"type": "thing"}}}}, "text.format"),
+        ({"text": {"verbosity": "high"}}, "text.verbosity"),
+    ],
+)
+def test_what_responses_refuses(server, fields, says):
+    assert says in refusal(server.call(RESPONSES, {"input": "Hello"} | fields), 400)["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        ({"container": "c"}, "container"),
+        ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
+        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0 is 'bash_20250124'"),
+        ({"thinking": {"type": "between_tools"}}, "thinking.type"),
+        ({"messages": user([{"type": "image", "source": {}}])}, "'image'"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "'tool'"),
+        ({"messages": []}, "messages"),
+        ({"messages": user("\ud800")}, "Unicode"),
+        ({"messages": user("a" * 4_000_000)}, "context"),
+    ],
+)
+def test_what_messages_refuses(server, fields, says):
+    for path in (MESSAGES, f"{MESSAGES}/count_tokens"):
+        error = anthropic_refusal(server.call(path, HELLO | fields), 400)
+        assert (error["type"], says in error["message"]) == ("invalid_request_error", True), error
+
+
+def test_anthropics_other_errors(server):
+    assert anthropic_refusal(server.call(MESSAGES, HELLO | {"model": "other"}), 404)["type"] == "not_found_error"
+    assert anthropic_refusal(server.call(f"{MESSAGES}/batches", HELLO), 404)["type"] == "not_found_error"
+    assert anthropic_refusal(server.call(MESSAGES, b" " * (MAX_BODY + 1)), 413)["type"] == "request_too_large"
 
 
 @pytest.mark.parametrize("fields", [{"suffix": "end"}, {"best_of": 2}, {"prompt": ["a"] * 65, "n": 2}])
@@ -127,9 +196,9 @@ def test_no_other_model_is_loaded(server, tiny_folder, name):
 @pytest.mark.parametrize(("path", "body"), ROUTES)
 def test_a_foreign_host_or_origin(server, path, body):
     for host in ("example.test", "localhost.example.test:80", "example.test@localhost", "192.0.2.1"):
-        assert refusal(server.call(path, body, {"Host": host}), 403)["code"] == "foreign_host"
+        assert guarded(server.call(path, body, {"Host": host}), path, 403, "foreign_host")
     for origin in ("http://example.test", "null", "http://127.0.0.1:1"):
-        assert refusal(server.call(path, body, {"Origin": origin}), 403)["code"] == "foreign_origin"
+        assert guarded(server.call(path, body, {"Origin": origin}), path, 403, "foreign_origin")
 
 
 def test_its_own_names_pass_without_cors(server):
@@ -147,9 +216,11 @@ def keyed():
 @pytest.mark.parametrize(("path", "body"), ROUTES)
 def test_the_key_guards_every_route(keyed, path, body):
     for offered in (None, "Bearer", "Bearer sesam", "sesame", "Basic !", "Bearer sésame"):
-        assert refusal(keyed.call(path, body, {"Authorization": offered}), 401)["code"] == "invalid_api_key"
+        assert guarded(keyed.call(path, body, {"Authorization": offered}), path, 401, "invalid_api_key")
     for offered in ("Bearer sesame", "Basic " + base64.b64encode(b"anyone:sesame").decode()):
         assert keyed.call(path, body, {"Authorization": offered}).status != 401
+    for offered, refused in (("sesame", False), ("sesam", True), ("", True)):
+        assert (keyed.call(path, body, {"Authorization": None, "x-api-key": offered}).status == 401) == refused
 
 
 def test_hosts_and_origins_that_were_allowed(keyed):

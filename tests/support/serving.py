@@ -21,6 +21,7 @@ from support.tool_templates import TAGGED
 import nextoken
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CONTEXT = 2048
 END = 257
 

@@ -14,12 +14,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nextoken.model import Model
 from nextoken.server.dialects import DIALECTS
+from nextoken.server.dialects.anthropic import CountTokens
+from nextoken.server.embeddings import Embeddings, Rerank
 from nextoken.server.endpoint import Endpoint, Json
 from nextoken.server.exchange import MAX_QUEUE, Exchanges
 from nextoken.server.guard import Guard
 from nextoken.server.problems import ENGINE_DOWN, Problem, describe, error_body, unknown_model
 
-ENDPOINTS: tuple[type[Endpoint[Any]], ...] = (*DIALECTS,)
+ENDPOINTS: tuple[type[Endpoint[Any]], ...] = (*DIALECTS, CountTokens, Embeddings, Rerank)
 
 
 @dataclass(frozen=True)

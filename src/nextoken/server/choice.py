@@ -58,12 +58,13 @@ class Choice:
         for _ in range(min(len(pieces), most or len(pieces))):
             piece = pieces.popleft()
             scores = [self._scores.popleft()] if self._scored and piece.token is not None else []
-            yield from _deltas(self._reader.push(piece.text), scores)
+            yield from _deltas(self._reader.push(piece.text, piece.reasoning), scores)
         if reply and not pieces:
             self.closed = True
             yield from _deltas(self._reader.finish(), [])
             called = reply.finish_reason == "stop" and self._reader.called
-            yield Finish("tool_calls" if called else reply.finish_reason, list(self._scores))
+            reason = "tool_calls" if called else reply.finish_reason
+            yield Finish(reason, list(self._scores), reply.stopped_by, reply.stop_string)
 
 
 def _deltas(parts: list[Part], scores: list[Score]) -> Iterator[Delta]:

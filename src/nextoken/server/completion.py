@@ -8,6 +8,7 @@ from nextoken.chat.reply import ReplyReader
 from nextoken.engine import Request
 from nextoken.errors import Code, OptionError, PromptError
 from nextoken.model import Model
+from nextoken.sampling.settings import NEUTRAL
 from nextoken.server.choice import Choice
 from nextoken.server.conversation import Conversation
 from nextoken.server.events import Event
@@ -24,6 +25,8 @@ class Completion(Work):
 
     def __init__(self, model: Model, asked: Conversation, seed: int | None = None) -> None:
         options = asked.options | {
+            "sample": True,
+            "fallback": NEUTRAL,
             "seed": seed if asked.options.get("seed") is None else asked.options["seed"],
             "max_tokens": _longest_reply(asked.n, asked.logprobs) if asked.max_tokens is None else asked.max_tokens,
         }
@@ -49,15 +52,19 @@ class Completion(Work):
                 yield index, event
 
 
+class TokenCount(Work):
+    """The length of a conversation's prompt, which may be past the context."""
+
+    def __init__(self, model: Model, asked: Conversation) -> None:
+        super().__init__(model)
+        _check_length(model, [asked.messages, asked.template_arguments])
+        self.tokens = len(model.request.conversation(asked.messages, **asked.prompt_keywords).ids)
+
+
 def _answers(model: Model, asked: Conversation, options: dict[str, Any]) -> list[Choice]:
     _check_length(model, [asked.messages, asked.template_arguments])
     chat = model.request.chat(
-        asked.messages,
-        asked.template_arguments,
-        tools=asked.tools,
-        tool_choice=asked.tool_choice,
-        parallel_tool_calls=asked.parallel_tool_calls,
-        **options,
+        asked.messages, parallel_tool_calls=asked.parallel_tool_calls, **asked.prompt_keywords, **options
     )
     chat.request.turn_end = model.request.turn_end
     _check_size(model, asked, [chat.request])

@@ -22,6 +22,7 @@ class Endpoint(ABC, Generic[W]):
     """One request and its response. `served` is the one of `names` that it asks for, or else the first."""
 
     route: ClassVar[str]
+    RENAMED: ClassVar[dict[str, str]] = {}  # its fields, by their names in the Python API
 
     def __init__(self, body: Json, *names: str) -> None:
         asked = body.get("model")
@@ -47,7 +48,11 @@ class Endpoint(ABC, Generic[W]):
     def body(self, work: W, /) -> Iterator[bytes]:
         """The response to work that is done. It comes in parts, so that little of it is spelled out at a time."""
 
-    @staticmethod
-    def error(problem: Problem) -> Json:
+    @classmethod
+    def error(cls, problem: Problem) -> Json:
         """As a response's body."""
-        return error_body(*problem)
+        status, message, code, name = problem
+        if name in cls.RENAMED:
+            own = cls.RENAMED[name]
+            message, name = own + message[len(name) :] if message.startswith(name) else message, own
+        return error_body(status, message, code, name)

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from nextoken.chat.reply import Part
+from nextoken.engine.sequence import StoppedBy
 from nextoken.server.logprobs import Score
 
 
@@ -18,6 +19,8 @@ class Delta(NamedTuple):
 class Finish(NamedTuple):
     reason: Literal["stop", "length", "tool_calls"]
     scores: list[Score]  # of an end token, which is in no delta
+    stopped_by: StoppedBy
+    stop_string: str | None
 
 
 Event = Start | Delta | Finish
@@ -29,3 +32,4 @@ class Usage(NamedTuple):
     prompt: int
     cached: int  # of the prompt's
     generated: int
+    reasoning: int  # of those generated

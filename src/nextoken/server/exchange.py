@@ -140,7 +140,7 @@ async def _stream(
                 raise completion.error
         except (Exception, asyncio.CancelledError) as error:
             status = (problem := _report(error)).status
-            chunks.append(dialect.error(problem))
+            chunks += dialect.failure(completion, problem)
         if completion.closed or status != 200:
             await send({"type": "http.response.body", "body": dialect.frame(chunks, last=True)})
             return status

@@ -36,4 +36,7 @@ class Fields(BaseModel):
         name = ".".join(map(str, error["loc"]))[:80] or "The request"
         if error["type"] == "extra_forbidden":
             raise OptionError(f"{name} is not supported. Leave it out.", name)
+        if error["type"] == "union_tag_invalid":
+            found, known = error["ctx"]["tag"], error["ctx"]["expected_tags"]
+            raise OptionError(f"{name} is {found!r:.80}, which is not supported. Use one of: {known}.", name)
         raise OptionError(f"{name} is not valid: {error['msg'].lower()}.", name)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from nextoken.errors import Code, NextokenError, OptionError
 
-_SHOWN = {Code.MODEL_NOT_FOUND: 404, Code.CONTEXT_LENGTH_EXCEEDED: 400}  # the codes that clients act on
+# The codes that clients act on, and their statuses.
+_SHOWN = {Code.MODEL_NOT_FOUND: 404, Code.CONTEXT_LENGTH_EXCEEDED: 400, Code.SCHEMA_VIOLATION: 422}
 
 
 class Problem(NamedTuple):

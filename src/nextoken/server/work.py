@@ -55,4 +55,5 @@ class Work:
             prompt=sum(len(sequence.request.prompt) for sequence in firsts),
             cached=sum(sequence.cached_tokens or 0 for sequence in firsts),
             generated=sum(len(sequence.tokens) - len(sequence.request.prompt) for sequence in self.sequences),
+            reasoning=sum(sequence.reasoning_tokens for sequence in self.sequences),
         )

@@ -33,7 +33,12 @@ def serve(
             models, max_queue, host=host, api_key=api_key, hosts=allow_host or (), origins=allow_origin or ()
         )
         for model in models.values():  # pay for first uses now, not in the first request
-            model.generate([0, 0], max_tokens=2, cache=False)
+            if model.task == "generate":
+                model.generate([0, 0], max_tokens=2, cache=False)
+            elif model.task == "embed":
+                model.embed([[0]])
+            else:
+                model.rerank("", [""])
             with suppress(NextokenError):  # it may have no chat template
                 model.chat_prompt("Hello")
             model.warm()

@@ -45,22 +45,29 @@ class ServedOptions(ModelOptions):
 
     def load_all(self) -> dict[str, Model]:
         """By their names in the API."""
-        from nextoken.checkpoint import open_checkpoint
         from nextoken.server.sharing import load_together
 
         sources = self.model or [DEFAULT_MODEL]
         names, several = self.name or sources, len(sources) > 1
-        if len(set(names)) != len(sources) or len(names) != len(sources) or not all(names):
+        if not len(set(names)) == len(names) == len(sources) or not all(names):
             raise OptionError("name must be given once for each model, in their order, and no two alike.", "name")
         for own in ("draft", "adapter", "chat_template"):
-            if several and getattr(self, own, None):
+            if several and getattr(self, own):
                 raise OptionError(f"{own} belongs to one model, and there are several. Serve that one alone.", own)
         shared = ModelOptions(**{each.name: getattr(self, each.name) for each in fields(ModelOptions)})
 
         def load(source: str, cache_bytes: int | None) -> Model:
-            context = self.context
-            if context and several:  # it lowers only those that are longer
-                context = min(context, open_checkpoint(source).architecture.context)
-            return replace(shared, model=source, context=context, cache_bytes=cache_bytes).load()
+            options = replace(shared, model=source, cache_bytes=cache_bytes)
+            return (_within_reach(options) if several else options).load()
 
         return dict(zip(names, load_together(load, sources, self.cache_bytes), strict=True))
+
+
+def _within_reach(options: ModelOptions) -> ModelOptions:
+    """Options meant for several models. `context` lowers only a longer one, and an encoder has q8 in place of q4."""
+    from nextoken.checkpoint import open_checkpoint
+
+    checkpoint = open_checkpoint(options.model)
+    own = checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context
+    precision = "q8" if checkpoint.pooling and options.precision == "q4" else options.precision
+    return replace(options, context=options.context and min(options.context, own), precision=precision)

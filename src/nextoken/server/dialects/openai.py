@@ -9,14 +9,14 @@ from uuid import uuid4
 from nextoken.server.completion import Completion
 from nextoken.server.conversation import Conversation
 from nextoken.server.dialects.base import Dialect
-from nextoken.server.dialects.openai_fields import Fields
+from nextoken.server.dialects.openai_fields import Fields, schema_of
 from nextoken.server.endpoint import Json, encode
 from nextoken.server.events import Event, Usage
-from nextoken.server.problems import Problem, error_body
 from nextoken.text import Tokenizer
 
 
 class OpenAI(Dialect):
+    RENAMED: ClassVar = Dialect.RENAMED | {"json_schema": "response_format", "thinking": "reasoning_effort"}
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -44,16 +44,11 @@ class OpenAI(Dialect):
     def frame(chunks: list[Json], last: bool) -> bytes:
         return ("".join([f"data: {encode(chunk)}\n\n" for chunk in chunks]) + "data: [DONE]\n\n" * last).encode()
 
-    @staticmethod
-    def error(problem: Problem) -> Json:
-        status, message, code, name = problem
-        if name in Fields.RENAMED and message.startswith(name):
-            message, name = message.replace(name, Fields.RENAMED[name], 1), Fields.RENAMED[name]
-        return error_body(status, message, code, name)
-
     def _conversation(self, fields: Fields, **own: Any) -> Conversation:
         self._with_usage = bool(fields.stream_options.include_usage)
-        return Conversation(options=fields.options(), n=fields.n, stream=fields.stream, **own)
+        format = fields.response_format
+        options = fields.options(fields.stop, schema_of(format, format.get("json_schema"), "response_format"))
+        return Conversation(options=options, n=fields.n, stream=fields.stream, **own)
 
     def _head(self, kind: str, completion: Completion) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.served, "seed": completion.seed}
@@ -72,9 +67,11 @@ def entry(index: int, key: str, value: Any, logprobs: Json | None = None, finish
 
 
 def _usage(usage: Usage) -> Json:
+    thought = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning}} if usage.reasoning else {}
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.generated,
         "total_tokens": usage.prompt + usage.generated,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
+        **thought,
     }

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from nextoken.chat.reply import Part
+from nextoken.chat.reply import Part, Thought
 from nextoken.errors import OptionError
 from nextoken.server.conversation import Conversation
+from nextoken.server.dialects.fields import limit, thinks
 from nextoken.server.dialects.openai import OpenAI, entry
 from nextoken.server.dialects.openai_fields import ChatFields
 from nextoken.server.endpoint import Json
@@ -24,6 +25,9 @@ class ChatCompletions(OpenAI):
         limits = {fields.max_tokens, fields.max_completion_tokens} - {None}
         if len(limits) > 1:
             raise OptionError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+        if fields.add_generation_prompt == fields.continue_final_message:
+            message = "add_generation_prompt must be the opposite of continue_final_message. Leave it out."
+            raise OptionError(message, "add_generation_prompt")
         return self._conversation(
             fields,
             messages=fields.messages,
@@ -31,7 +35,9 @@ class ChatCompletions(OpenAI):
             tool_choice=fields.tool_choice,
             parallel_tool_calls=fields.parallel_tool_calls,
             template_arguments=fields.chat_template_kwargs,
-            max_tokens=limits.pop() if limits else None,
+            thinking=thinks(fields.reasoning_effort),
+            continue_final_message=fields.continue_final_message,
+            max_tokens=limit(limits.pop()) if limits else None,
             logprobs=fields.top_logprobs if fields.logprobs else None,
         )
 
@@ -52,6 +58,8 @@ class ChatCompletions(OpenAI):
             else:
                 calls[-1]["function"]["arguments"] += part["function"]["arguments"]
         message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if thought := "".join(one["delta"].get("reasoning_content", "") for one in entries):
+            message["reasoning_content"] = thought
         if calls:
             message |= {"content": text or None, "tool_calls": calls}
         content = [item for one in entries if one["logprobs"] for item in one["logprobs"]["content"]]
@@ -62,6 +70,8 @@ class ChatCompletions(OpenAI):
 def _delta(part: Part) -> Json:
     if isinstance(part, str):
         return {"content": part} if part else {}
+    if isinstance(part, Thought):
+        return {"reasoning_content": part.text}
     if part.name is None:
         return {"tool_calls": [{"index": part.number, "function": {"arguments": part.arguments}}]}
     function = {"name": part.name, "arguments": part.arguments}

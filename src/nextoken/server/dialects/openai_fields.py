@@ -1,18 +1,22 @@
-"""The fields of OpenAI's two completion requests. One that would change the result is honoured or refused."""
+"""The fields of OpenAI's two completion requests."""
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, create_model
+from pydantic import Field
 
 from nextoken.errors import OptionError
-from nextoken.sampling.settings import NUMBERS, number_fields
 from nextoken.server import fields
+from nextoken.server.dialects.fields import Effort, MaxTokens, ReplyFields, TemplateFields
 
 MAX_CHOICES = 128  # n times the number of prompts
 MAX_TOP_LOGPROBS = 20
 
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+LABELS = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
 
 
 class StreamOptions(fields.Fields):
@@ -20,16 +24,10 @@ class StreamOptions(fields.Fields):
     include_obfuscation: bool | None = None
 
 
-_SamplingFields: Any = create_model("SamplingFields", **number_fields())
+class Fields(ReplyFields):
+    """What the two routes share."""
 
-
-class Fields(fields.Fields, _SamplingFields):  # type: ignore[misc]
-    """What the two routes share. Every sampling option is a field, and has no effect unless it is given."""
-
-    IGNORED = (
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    )
+    IGNORED = LABELS
     DEFAULT_ONLY: ClassVar = {
         "best_of": 1,
         "suffix": "",
@@ -37,60 +35,41 @@ class Fields(fields.Fields, _SamplingFields):  # type: ignore[misc]
         "verbosity": "medium",
         "functions": [],
     }
-    RENAMED: ClassVar = {  # the Python API's names for some
-        "json_schema": "response_format",
-        "ignore_end": "ignore_eos",
-        "template_arguments": "chat_template_kwargs",
-    }
 
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: MaxTokens | None = None
     stop: Any = None
-    response_format: dict[str, Any] | None = None
-    # Where OpenAI has a default or a limit of its own:
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    # Not OpenAI's:
-    top_k: Annotated[int, Field(ge=-1)] = 0  # vLLM's clients send -1 for no limit
-    regex: str | None = None
-    ignore_eos: bool = False
-    cache_salt: str | None = None
-
-    def options(self) -> dict[str, Any]:
-        """As the Python API takes them."""
-        same = (*NUMBERS, "logit_bias", "stop", "regex", "cache_salt")
-        others = {"top_k": max(self.top_k, 0), "ignore_end": self.ignore_eos, "json_schema": self._schema()}
-        return {name: getattr(self, name) for name in same} | others
-
-    def _schema(self) -> dict[str, Any] | None:
-        match self.response_format:
-            case None | {"type": "text"}:
-                return None
-            case {"type": "json_object"} if len(self.response_format) == 1:
-                return {"type": "object"}
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-                return schema
-        raise OptionError(
-            'response_format must be {"type": "text"}, {"type": "json_object"} or '
-            '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}.',
-            "response_format",
-        )
+    response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
 
 
-class ChatFields(Fields):
+def schema_of(format: dict[str, Any], named: Any, field: str) -> dict[str, Any] | None:
+    """The schema that a response's `format` asks for. `named` is the object with its name and its schema, if any."""
+    match format, named:
+        case {"type": "text"}, _:
+            return None
+        case {"type": "json_object"}, _ if len(format) == 1:
+            return {"type": "object"}
+        case {"type": "json_schema"}, {"schema": dict(schema)}:
+            return schema
+        case {"type": "json_schema"}, dict() | None if format.get("schema") is (named or {}).get("schema") is None:
+            return {"type": "object"}
+    where = "schema" if named is format else "json_schema.schema"
+    raise OptionError(f"{field} must have the type text, json_object, or json_schema with an object in {where}.", field)
+
+
+class ChatFields(Fields, TemplateFields):
     messages: list[Any]
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort | None = None
+    # vLLM's:
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
 class TextFields(Fields):

@@ -4,6 +4,7 @@ import codecs
 from functools import partial
 
 from nextoken.server.conversation import Conversation
+from nextoken.server.dialects.fields import limit
 from nextoken.server.dialects.openai import OpenAI, entry
 from nextoken.server.dialects.openai_fields import TextFields
 from nextoken.server.endpoint import Json
@@ -26,7 +27,7 @@ class TextCompletions(OpenAI):
             fields,
             prompts=tuple(fields.prompts()),
             echo=fields.echo,
-            max_tokens=16 if fields.max_tokens is None else fields.max_tokens,
+            max_tokens=16 if fields.max_tokens is None else limit(fields.max_tokens),
             logprobs=fields.logprobs,
         )
 
