@@ -109,3 +109,9 @@ def test_pooling_is_part_of_the_identity_and_a_dense_layer_is_refused(embedder, 
     write_modules(tmp_path, "Pooling", "Dense", "Normalize")
     with pytest.raises(CheckpointError, match="the modules are Transformer, Pooling, Dense, Normalize"):
         open_checkpoint(tmp_path)
+
+
+def test_a_decoder_saved_as_a_cross_encoder_stays_a_language_model(decoder_folder, tmp_path):
+    folder = copied(decoder_folder, tmp_path, {"config_sentence_transformers.json": {"model_type": "CrossEncoder"}})
+    write_modules(folder, "LogitScore")
+    assert open_checkpoint(folder).architecture.task == "generate"

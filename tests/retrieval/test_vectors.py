@@ -65,6 +65,13 @@ def test_every_pooling_mode_with_a_prompt_left_out(embedder_folder, tmp_path):
     close(nextoken.load(folder).embed("a b c"), np.concatenate(parts)[:350])
 
 
+@pytest.mark.parametrize("kind", ["embedder_folder", "decoder_folder"])
+def test_pooling_the_first_token_alone_changes_no_bit(kind, request, tmp_path):
+    write_modules(copied(request.getfixturevalue(kind), tmp_path), "Pooling", pooling_mode_cls_token=True)
+    model = nextoken.load(tmp_path)
+    assert np.array_equal(model.embed(TEXTS), [model.trace(text, []).logits[0] for text in TEXTS])
+
+
 @pytest.mark.parametrize("file", ["sentence_bert_config.json", "tokenizer_config.json"])
 def test_lower_casing(embedder, embedder_folder, tmp_path, file):
     folder = copied(embedder_folder, tmp_path, {file: {"do_lower_case": True}})
@@ -122,6 +129,9 @@ def test_an_encoder_is_traced_and_patched(embedder, reranker):
     patched = embedder.embed(TEXTS[:4], patches=silent)
     close(patched, embedder.embed(TEXTS[:4], patches=unattending))
     assert np.abs(patched - embedder.embed(TEXTS[:4])).max() > 0.01
+
+    later = embedder.trace("a b c", "*.hook_pattern", start=2)
+    assert np.array_equal(later["blocks.1.attn.hook_pattern"], pattern[:, 2:])
 
     pair = reranker.trace(("a b", "c"), "hook_token_type_embed")
     assert pair.tokens[-1].strip() == "[SEP]"

@@ -57,7 +57,8 @@ def read_pooling(
 ) -> tuple[Architecture, Pooling | None]:
     """A decoder that has these files comes back as an embedding model. The tokenizer is set as they say."""
     if model.task == "generate":
-        if not (folder / MODULES).exists():
+        # A decoder that is saved as a cross-encoder answers yes or no, and stays a language model.
+        if not (folder / MODULES).exists() or _optional(folder / _MODEL).values.get("model_type") == "CrossEncoder":
             return model, None
         model = replace(model, task="embed", tied=False)
     outer, inner, words = (_optional(folder / name) for name in (_MODEL, _TRANSFORMER, "tokenizer_config.json"))

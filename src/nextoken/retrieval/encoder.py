@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class Encoder:
         self._maker, self._engine = maker, maker.engine
         self._pooling, self._model = checkpoint.pooling, checkpoint.architecture
         self._single, self._pair = (Framing(maker.engine.tokenizer, texts) for texts in (1, 2))
+        self._bidirectional = checkpoint.plan.bidirectional
         joined = self._model.width * len(self._pooling.modes)
         self.dimensions = min(self._pooling.dimensions or joined, joined)
 
@@ -131,9 +132,12 @@ class Encoder:
         return request
 
     def _pooled(self, request: Request, unpooled: int, result: Floats) -> Request:
-        last = len(request.prompt) - 1
-        first = last if self._pooling.modes == ("lasttoken",) else min(unpooled, last)
-        return replace(request, logits_from=first, on_logits=Pooler(self._pooling, first, last + 1, result))
+        """Where one token's row is enough, no other goes on after the last attention."""
+        last, modes = len(request.prompt) - 1, self._pooling.modes
+        request.leading = modes == ("cls",) and self._bidirectional and not unpooled
+        request.logits_from = last if request.leading or modes == ("lasttoken",) else min(unpooled, last)
+        request.on_logits = Pooler(self._pooling, request.logits_from, last + 1, result)
+        return request
 
 
 def _listed(texts: Any, name: str, ids: bool = False) -> list[Any]:
