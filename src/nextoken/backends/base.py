@@ -37,6 +37,7 @@ class Segment:
     parents: Sequence[int] = ()
     metric: Metric | None = None  # what a backward pass differentiates
     pair_start: int = 0  # the token type is 1 from this position on; with 0, it is 0 throughout
+    leading: bool = False  # the `outputs` are at the start instead
 
     @property
     def stop(self) -> int:
@@ -47,6 +48,10 @@ class Segment:
         if self.parents:
             return np.array([self.start - 1 + ancestors.bit_count() for ancestors in self.ancestors])
         return np.arange(self.start, self.stop)
+
+    @property
+    def first_output(self) -> int:
+        return 0 if self.leading else len(self.ids) - self.outputs
 
     @property
     def types(self) -> Ints:

@@ -37,7 +37,8 @@ class Batch:
                 if not 0 <= segment.draft_tokens <= MAX_DRAFT_TOKENS:
                     raise PromptError(f"Recurrent layers can take back at most {MAX_DRAFT_TOKENS} draft tokens.")
             self.rows += len(ids)
-            self.picked += range(self.rows - segment.outputs, self.rows)
+            first = self.rows - len(ids) + segment.first_output
+            self.picked += range(first, first + segment.outputs)
             self.max_length = max(self.max_length, stop)
 
 

@@ -195,7 +195,7 @@ def evaluate(op: ops.Op, inputs: Sequence[Floats], segment: Segment, backend: Ba
             skipped = max(op.start - segment.start, 0)
             y = (x[skipped:] if op.shape else x[:, skipped:]).copy()
         case ops.Pick():
-            y = x[len(x) - segment.outputs :]
+            y = x[segment.first_output :][: segment.outputs]
         case BackwardOp():
             y = evaluate_backward(op, inputs, segment, backend, evaluate)
         case _:

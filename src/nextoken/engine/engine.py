@@ -111,7 +111,7 @@ class Engine:
             outputs = max(start + len(ids) - sequence.logits_from, 0)
             segments.append(segment := sequence.table.segment(ids, start, outputs, patches, len(draft)))
             segment.decode, segment.metric = sequence.decoding, sequence.request.metric
-            segment.pair_start = sequence.request.pair_start
+            segment.pair_start, segment.leading = sequence.request.pair_start, sequence.request.leading
             if any(each.parent != index for index, each in enumerate(draft, -1)):
                 segment.parents = [each.parent + 1 for each in draft]
             if patches:

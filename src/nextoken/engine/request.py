@@ -44,6 +44,7 @@ class Request:
     turn_end: tuple[int, ...] = ()  # in a guarded chat, what its template writes after a reply
     caller: Caller | None = None  # None: it is the only request of its caller
     pair_start: int = 0  # where the second text of a cross-encoder's pair starts; 0 if there is none
+    leading: bool = False  # for an encoder: `on_logits` gets as many rows, but of the first tokens, such as [CLS]
     taps: tuple[str, ...] = ()
     taps_from: int = 0  # earlier positions run untapped, or come from the prefix cache; not with a Python patch
     metric: Metric | None = None  # what tapped gradients are of; its tokens go with the logits from `logits_from` on
