@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from importlib.metadata import version
 
 import numpy as np
@@ -15,6 +16,8 @@ from bench.stats import figure, interleave, markdown_table, seconds
 
 MODEL = "openai-community/gpt2"
 TOKENS, NEW_TOKENS = 128, 32
+MIDDLE = 6  # the layer whose input is kept for a data set
+BATCHES = (1, 4, 8, 16, 32, 64)
 STEERED = "blocks.6.hook_resid_pre"
 # The prompts differ from their second token on, so hardly any run of the sweep can be skipped.
 SOURCE, PROMPT = (
@@ -137,9 +140,9 @@ def race(work: Work, rounds: int) -> dict[str, str]:
     return cells
 
 
-def beside_peers(model: nextoken.Model, given: Inputs, cases: list[str], threads: int, rounds: int) -> str:
+def beside_peers(model: nextoken.Model, given: Inputs, lenses: dict[str, object], cases: list[str], rounds: int) -> str:
     own, rows = ours(model, given), []
-    others = {name: theirs(lens, given) for name, lens in peers(threads)}
+    others = {name: theirs(lens, given) for name, lens in lenses.items()}
     columns = ["nextoken", *others, "faster by"]
     for other in others.values():
         other["residuals"]()  # to warm up
@@ -149,6 +152,51 @@ def beside_peers(model: nextoken.Model, given: Inputs, cases: list[str], threads
         cells = race(work, rounds)
         rows.append([case, *(cells.get(column, "-") for column in columns)])
     return markdown_table(["ms", *columns], rows)
+
+
+def data_set(count: int) -> list[list[int]]:
+    """Texts of log-normal length, as sentences and paragraphs are: 4 to 256 tokens, with a median of 24."""
+    random = np.random.default_rng(0)
+    lengths = np.clip(random.lognormal(np.log(24), 0.9, count), 4, 256).astype(int)
+    return [random.integers(1000, 20000, length).tolist() for length in lengths]
+
+
+def their_residuals(lens, texts: list[list[int]], batch: int, by_length: bool) -> np.ndarray:
+    """Each text's mean residual. Padding goes on the right, where a causal model needs no mask for it."""
+    import torch
+
+    order = sorted(range(len(texts)), key=lambda index: len(texts[index]) * by_length)
+    means = np.empty((len(texts), lens.cfg.d_model), np.float32)
+    for first in range(0, len(texts), batch):
+        chosen = order[first : first + batch]
+        padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(texts[index]) for index in chosen], batch_first=True)
+        for index, stream in zip(chosen, lens(padded, stop_at_layer=MIDDLE).numpy(), strict=True):
+            means[index] = stream[: len(texts[index])].mean(0)
+    return means
+
+
+def over_a_data_set(model: nextoken.Model, others: dict[str, object], count: int) -> str:
+    """One run each. A peer's batch size is its fastest on the first texts, in the given order and sorted by length."""
+    texts, name = data_set(count), f"blocks.{MIDDLE}.hook_resid_pre"
+
+    def own(texts: list[list[int]]) -> np.ndarray:
+        return np.stack([trace[name].mean(0) for trace in model.trace_many(texts, name, logits=None)])
+
+    own(texts[:4])  # to warm up
+    work = {"nextoken": partial(own, texts)}
+    for (kind, lens), by_length in product(others.items(), (False, True)):
+        # Sorted, a batch is of neighbours among all the texts, so the trial takes a run of them.
+        trial = sorted(texts, key=len)[2 * count // 3 :][: BATCHES[-1]] if by_length else texts[: BATCHES[-1]]
+        best = min(BATCHES, key=lambda batch: seconds(partial(their_residuals, lens, trial, batch, by_length)))
+        label = f"{kind}, batches of {best}{', sorted by length' * by_length}"
+        work[label] = partial(their_residuals, lens, texts, best, by_length)
+    results, rows = {}, []
+    for label, run in work.items():
+        taken = milliseconds(lambda label=label, run=run: results.update({label: run()})) / 1000
+        np.testing.assert_allclose(results[label], results["nextoken"], rtol=1e-3, atol=1e-2)
+        rows.append((label, taken))
+    cells = ([label, figure(taken), f"{figure(taken / rows[0][1])}x"] for label, taken in rows)
+    return markdown_table([f"{count:,} texts, {sum(map(len, texts)):,} tokens", "s", "nextoken's lead"], cells)
 
 
 def cost_of_looking(model: nextoken.Model, given: Inputs, rounds: int) -> str:
@@ -170,7 +218,9 @@ def cost_of_looking(model: nextoken.Model, given: Inputs, rounds: int) -> str:
 def main() -> None:
     cases = ["residuals", "sweep", "sweep by hand", "steering"]
     parser = argparse.ArgumentParser("python -m bench.tracing", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=["looking", *cases], default=["looking", *cases])
+    everything = ["looking", *cases, "data set"]
+    parser.add_argument("--cases", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--texts", type=int, default=2000, help="in the data set")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -178,8 +228,11 @@ def main() -> None:
     given = Inputs(model)
     if "looking" in options.cases:
         print(cost_of_looking(model, given, 3 * options.rounds), end="\n\n", flush=True)
+    lenses = dict(peers(options.threads)) if set(options.cases) - {"looking"} else {}
     if chosen := [case for case in cases if case in options.cases]:
-        print(beside_peers(model, given, chosen, options.threads, options.rounds))
+        print(beside_peers(model, given, lenses, chosen, options.rounds), end="\n\n", flush=True)
+    if "data set" in options.cases:
+        print(over_a_data_set(model, lenses, options.texts))
 
 
 if __name__ == "__main__":

@@ -85,8 +85,9 @@ class HeadKernels:
         return out[..., :width]
 
     def _linear(self, op: ops.HeadLinear, x: Floats) -> Floats:
-        """By the kernels of the whole projection, so a head whose input is unchanged keeps its bits."""
-        matrix, (heads, width) = self.store.matrices[op.weight], op.shape
+        """By the whole projection's kernels, so without an adapter a head whose input is unchanged keeps its bits."""
+        matrix = self._dense(op.weight) if op.weight in self.store.loras else self.store.matrices[op.weight]
+        heads, width = op.shape
         form, size = matrix.form, matrix.panels.shape[1]
         inputs = _by_head(x, matmul.input_stride(Dense("float32"), matrix.width))
         if isinstance(form, Quantized):
@@ -108,9 +109,9 @@ class HeadKernels:
         return y + self.store.floats(op.bias, 0, None).reshape(-1, width) if op.bias else y
 
     def _dense(self, name: str) -> Matrix:
-        """The matrix, dequantized if need be: a group of codes can span heads."""
+        """The matrix in floats, since a group of codes can span heads, and with any adapter's update."""
         matrix, form = self.store.matrices[name], Dense("float32")
-        if isinstance(matrix.form, Dense):
+        if isinstance(matrix.form, Dense) and name not in self.store.loras:
             return matrix
         panels = np.empty((ceil_div(matrix.rows, PANEL), form.panel_bytes(matrix.width)), np.uint8)
         pack_dense(form, self.store.floats(name, 0, None), panels)

@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from nextoken.cli.options.flags import Json, size_option
+from nextoken.cli.options.flags import Json, option, size_option
 from nextoken.cli.options.model import ModelOptions
 from nextoken.cli.options.patching import PatchOptions
 from nextoken.cli.options.sampling import SamplingOptions
@@ -31,12 +31,21 @@ def trace(
     tap: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Show or save these values: a name or a glob. Repeatable.")
     ] = None,
-    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the trace as safetensors.")] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the trace as safetensors. With --prompts, a folder.")
+    ] = None,
     load: Annotated[Path | None, typer.Option(metavar="FILE", help="Show a saved trace; no model runs.")] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the explorer's page with this run, to open offline.")
     ] = None,
     memory_limit: Annotated[int | None, size_option(None, "The most memory to keep values in. Default: 1GB.")] = None,
+    prompts: Annotated[
+        Path | None, option("Data set", 'Trace each line of a JSON Lines file, such as {"text": ...}.', metavar="FILE")
+    ] = None,
+    last: Annotated[bool, option("Data set", "Keep only each prompt's last position.", "--last")] = False,
+    logits: Annotated[
+        Literal["last", "all"] | None, option("Data set", "Keep logits too. Without, it stops after the last tap.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Walk from the text to the chosen token, with the shapes and numbers of each stage.
@@ -44,6 +53,19 @@ def trace(
     With -m toy, whose weights are random, every number is printed.
     """
     options: dict[str, Any] = sampling.keywords() | {"patches": patching.patches(), "max_tokens": max_tokens}
+    if prompts:
+        from nextoken.cli.commands.trace_prompts import trace_prompts
+
+        patches = options.pop("patches")
+        if not (save and (tap or logits)):
+            raise OptionError("--prompts needs --save FOLDER, and something to keep: --tap or --logits.")
+        if load or html or json or source.text is not None or source.file or any(options.values()):
+            raise OptionError("--prompts only reads its file's prompts: no text, sampling, --load, --html or --json.")
+        options = {"patches": patches, "start": -last, "logits": logits, "memory_limit": memory_limit}
+        trace_prompts(prompts, save, source, loader, tap or [], **options)
+        return
+    if last or logits:
+        raise OptionError("--last and --logits are for a data set. Add --prompts FILE.")
     if html and (load or save or tap or json or patching.steer):
         raise OptionError("--html saves a page, so it takes none of --load, --save, --tap, --json and --steer.")
     if load:
