@@ -29,7 +29,9 @@ def ioi_prompts(count):
         template = choose.choice(TEMPLATES)
         words = {"place": choose.choice(PLACES.split()), "thing": choose.choice(THINGS.split())}
         order = (answer, subject, subject) if index % 2 else (subject, answer, subject)
-        rows.append((template.format(*order, **words), template.format(*unrelated, **words), f" {answer}", f" {subject}"))
+        rows.append(
+            (template.format(*order, **words), template.format(*unrelated, **words), f" {answer}", f" {subject}")
+        )
     return tuple(map(list, zip(*rows, strict=True)))
 
 

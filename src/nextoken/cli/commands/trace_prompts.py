@@ -51,7 +51,9 @@ def trace_prompts(
     sizes = list(write_shards(labelled(), folder))
     note(f"Saved {sum(sizes):,} traces to {folder}, in {len(sizes):,} shard{'s' * (len(sizes) != 1)}.")
     if faults:
-        raise NextokenError(f"{faults:,} of {faults + sum(sizes):,} lines were left out. Mend them, and trace them again.")
+        raise NextokenError(
+            f"{faults:,} of {faults + sum(sizes):,} lines were left out. Mend them, and trace them again."
+        )
 
 
 def _ids(model: Model, source: TextOptions, fields: dict[str, Any]) -> list[int]:
