@@ -56,7 +56,8 @@ class Sequence:
     def __init__(self, request: Request, edits: Edits, tokenizer: Tokenizer, context: int) -> None:
         self.request, self._edits = request, edits
         self.caller = request.caller or Caller()
-        self.taps_from = 0 if edits.whole else request.taps_from
+        # A backward pass needs only the rest of the prompt in one step; these need the start too.
+        self.taps_from = 0 if edits.called or edits.bidirectional else request.taps_from
         self.tokens = list(request.prompt)
         self.guard = Guard(self.tokens, tokenizer, request.turn_end) if request.guarded else None
         self.limit = request.reach(context)
