@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from nextoken.errors import NextokenError
-from nextoken.explorer import by_hand, choosing, export, inside, opening, questions, timing
+from nextoken.explorer import by_hand, choosing, context, export, inside, opening, questions, timing, training
 from nextoken.explorer.lab import Answer, Lab
 from nextoken.model import Model
 from nextoken.server.guard import Guard
@@ -26,6 +26,8 @@ ROUTES: dict[str, tuple[type[questions.Question], Callable[[Lab, Any], Answer]]]
     "why": (questions.Why, choosing.why),
     "timing": (questions.Timing, timing.timing),
     "hand": (questions.HandStep, by_hand.hand),
+    "train": (questions.Training, training.train),
+    "context": (questions.Context, context.context),
     "export": (questions.Run, export.page),
 }
 

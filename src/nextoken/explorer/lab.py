@@ -42,6 +42,16 @@ class Lab:
         """The model's name without its owner or folder, which a link should not give away."""
         return re.split(r"[/\\]", self.model.name.rstrip("/\\"))[-1]
 
+    @cached_property
+    def words(self) -> list[str] | None:
+        """The toy's whole vocabulary. Other models can spell anything."""
+        return [self.text(token).strip() for token in range(self.model.tokenizer.size)] if self.is_toy else None
+
+    def unknown_word(self, text: str) -> Answer | None:
+        """The first word that the toy lacks, and those that it has."""
+        word = self.words and next((word for word in text.split() if word not in self.words), None)
+        return {"word": word[:40], "words": " ".join(self.words)} if self.words and word else None
+
     def trace(self, question: Pass, intact: bool = False) -> Trace:
         """The last few positions of a pass; with `intact`, of the same pass with every head on."""
         return self._recent(tuple(question.ids), frozenset(() if intact else question.off))
@@ -52,6 +62,11 @@ class Lab:
 
     def text(self, token: int) -> str:
         return self.model.tokenizer.token_text(token)
+
+
+def problem(code: str, **facts: object) -> Answer:
+    """Why a lesson cannot use what was typed. The page words it, beside the text."""
+    return {"problem": {"code": code, "facts": facts}}
 
 
 def switched_off(off: Heads) -> dict[str, PatchFunction]:

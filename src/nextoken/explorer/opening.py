@@ -2,7 +2,7 @@
 
 from nextoken.architecture import Attention, Block, GatedDelta, ShortConvolution
 from nextoken.errors import PromptError
-from nextoken.explorer import by_hand, questions
+from nextoken.explorer import by_hand, context, questions, training
 from nextoken.explorer.lab import Answer, Lab
 from nextoken.explorer.questions import Choosing, Typed
 from nextoken.sampling import Sampling
@@ -35,24 +35,29 @@ def describe(lab: Lab) -> Answer:
         "positions": shape.positions or ("rotary" if rotary else None),
         "logit_scale": shape.logit_scale,
         "chat": info["chat_template"],
-        "words": _words(lab),
+        "words": lab.words,
         "limits": {
             "characters": questions.PROMPT_CHARACTERS,
             "reply": questions.REPLY_TOKENS,
             "nodes": questions.TREE_NODES,
             "all_heads": questions.ALL_HEADS_TOKENS,
+            "steps": questions.TRAINING_STEPS,
         },
         "examples": [typed.model_dump() for typed in examples],
         "settings": {"sampling": sampling.model_dump(), "off": []},
         "hand": {"text": by_hand.TEXT, "words": by_hand.WORDS, **by_hand.START.model_dump()},
+        "training": {language: example.model_dump() for language, example in training.EXAMPLES.items()},
+        "rates": questions.RATES,
+        "context_example": (context.TOY_EXAMPLE if lab.is_toy else context.EXAMPLE).model_dump(),
+        "taught": {"sentences": context.TOY_SENTENCES, "steps": context.TOY_STEPS} if lab.is_toy else None,
     }
 
 
 def tokens(lab: Lab, typed: Typed) -> Answer:
     """A prompt that cannot be used is an answer, not an error: the page words the reason in its reader's language."""
     model = lab.model
-    if word := _unknown_word(lab, typed.text):
-        return {"refused": "word", "word": word[:40], "words": " ".join(_words(lab) or ())}
+    if unknown := lab.unknown_word(typed.text):
+        return {"refused": "word", **unknown}
     try:
         ids = model.chat_prompt(typed.text) if typed.chat else model.encode(typed.text)
     except PromptError as error:
@@ -74,13 +79,3 @@ def _block(block: Block) -> Answer:
     if isinstance(block.mixer, Attention):
         return {"kind": "attention", "heads": block.mixer.heads, "window": block.mixer.window}
     return {"kind": _MIXERS[type(block.mixer)], "heads": 0, "window": None}
-
-
-def _words(lab: Lab) -> list[str] | None:
-    """The toy's whole vocabulary. Other models can spell anything."""
-    return [lab.text(token).strip() for token in range(lab.model.tokenizer.size)] if lab.is_toy else None
-
-
-def _unknown_word(lab: Lab, text: str) -> str | None:
-    words = _words(lab)
-    return next((word for word in text.split() if word not in words), None) if words else None

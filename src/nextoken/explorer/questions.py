@@ -13,6 +13,14 @@ REPLY_TOKENS = 256
 TREE_NODES = 512
 ALL_HEADS_TOKENS = 96  # past this, attention is given one head at a time
 
+# The training lesson
+SENTENCES, SENTENCE_WORDS, WORD_CHARACTERS, VOCABULARY = 6, 12, 16, 24
+TRAINING_STEPS = 500
+RATES = (0.03, 0.1, 0.3, 1)
+
+# The context lesson, which runs the model once more for each word of the note
+NOTE_WORDS, NOTE_TOKENS, ANSWER_TOKENS = 60, 400, 32
+
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 Off = Annotated[list[tuple[Index, Index]], Field(max_length=8192)]  # the (layer, head) of each head that is off
 Text = Annotated[str, Field(max_length=2 * PROMPT_CHARACTERS)]
@@ -101,6 +109,20 @@ class HandStep(Hand):
     sampling: Choosing
 
 
+class Training(Question):
+    """Training is deterministic, so these stand for the weights."""
+
+    text: Text  # a sentence on each line
+    rate: Annotated[float, Field(ge=min(RATES), le=max(RATES))] = 0.1
+    steps: Annotated[int, Field(ge=0, le=TRAINING_STEPS)] = 0
+
+
+class Context(Question):
+    question: Text
+    note: Text
+    asked: bool = False
+
+
 class Settings(Question):
     sampling: Choosing
     off: Off
@@ -119,6 +141,8 @@ class View(Question):
     head: Index | None = None
     position: Index | None = None
     rival: Rival = None
+    guess: Index | None = None
+    answer: Index | None = None
     language: Literal["en", "es"] | None = None
     theme: Literal["light", "dark"] | None = None
 
@@ -130,4 +154,6 @@ class Run(Typed):
     at: Annotated[int, Field(ge=-1)]
     settings: Settings
     hand: Hand
+    training: Training | None = None  # None while a lesson still shows its example
+    context: Context | None = None
     view: View = View()

@@ -5,7 +5,7 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from nextoken.errors import OptionError
-from nextoken.explorer import by_hand, choosing, inside, opening, questions, timing
+from nextoken.explorer import by_hand, choosing, context, inside, opening, questions, timing, training
 from nextoken.explorer.lab import Answer, Heads, Lab, switched_off
 from nextoken.explorer.questions import Run, Settings
 
@@ -49,6 +49,7 @@ def record(lab: Lab, run: Run, prompt: list[int]) -> Answer:
     places = {*read[-PROMPT_VECTORS:], *(place for place in read if place[0] == run.view.position)}
     places |= {(len(prompt) + len(reply) - 1, reply[-1]) for reply in replies.values() if reply}
     passes = [(settings.off, replies[index]) for index in (shown, *used) for settings in used[index]]
+    trainings = [run.training] if run.training else training.EXAMPLES.values()
     return {
         "model": opening.describe(lab),
         "prompt": opening.spelled(lab, prompt),
@@ -57,6 +58,8 @@ def record(lab: Lab, run: Run, prompt: list[int]) -> Answer:
         "tokens": {f"{id}@{at}": inside.token(lab, questions.Token(id=id, position=at)) for at, id in sorted(places)},
         "attention": _attention(lab, prompt, passes),
         "timing": timing.timing(lab, questions.Timing(**asked(ROOT, run.settings))),
+        "training": {one.text: training.train(lab, one) for one in trainings},
+        "context": context.context(lab, run.context) if run.context and run.context.asked else None,
     }
 
 

@@ -14,7 +14,7 @@ let queue = Promise.resolve();
 let typing = 0;
 let player = 0;
 
-function inTurn(work) {
+export function inTurn(work) {
   update({ working: state.working + 1 });
   queue = queue
     .then(work)
@@ -40,13 +40,15 @@ export function open() {
     state.model ??= await ask("model");
     if (state.prompt) shelve(currentRun());
     const { run, typed, notice, unnamed } = readUrl(hash);
-    const { settings, hand, view } = run;
+    const { settings, hand, training, context, view } = run;
     forgive();
     update({
       ...typed,
       ...view,
       settings,
       hand,
+      training,
+      context,
       notice,
       unread: run,
       prompt: null,
@@ -169,14 +171,21 @@ export function advance(token) {
   });
 }
 
-export async function play() {
+/** Start or pause playing `what`. `step` says whether there is more. One thing plays at a time. */
+export async function repeat(what, pause, step) {
   const turn = ++player;
-  update({ playing: !state.playing });
+  change({ playing: state.playing !== what && what });
   while (state.playing && turn === player) {
-    await advance();
-    if (!state.prompt || stopped()) update({ playing: false });
-    await new Promise((resolve) => setTimeout(resolve, PLAY_MS));
+    if (!(await step()) && turn === player) update({ playing: false });
+    await new Promise((resolve) => setTimeout(resolve, pause));
   }
+}
+
+export function play() {
+  return repeat("tokens", PLAY_MS, async () => {
+    await advance();
+    return state.prompt && !stopped();
+  });
 }
 
 export function setSampling(changes) {

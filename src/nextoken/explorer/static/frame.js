@@ -9,7 +9,7 @@ import { theme } from "./paint.js";
 import { recording } from "./recorded.js";
 import { currentStage, inSight, reveal, STAGES, section } from "./stages/index.js";
 import { lineTo, ROOT, state, update } from "./state.js";
-import { generated, headsOff, segmented, visible } from "./widgets.js";
+import { generated, headsOff, playButton, segmented, visible } from "./widgets.js";
 
 const TAIL = 48; // tokens of the text that the bar holds
 
@@ -116,19 +116,12 @@ function sentence(step, stale) {
 
 function transport() {
   const blocked = !state.prompt || !!state.refusal || !!stopped();
-  const playing = t(state.playing ? "pause" : "play");
   return h(
     ".transport",
     {},
     h("button.icon.back", { "aria-label": t("back"), tip: t("back"), disabled: state.at === ROOT, onclick: back }),
     h("button.primary", { disabled: blocked, onclick: () => advance() }, t(recording ? "forward" : "generate")),
-    h("button.icon", {
-      class: state.playing ? "pause" : "play",
-      "aria-label": playing,
-      tip: playing,
-      disabled: blocked,
-      onclick: play,
-    }),
+    playButton("tokens", blocked, play),
   );
 }
 

@@ -17,7 +17,7 @@ function rove(event, group) {
 }
 
 function shortcut({ key }) {
-  const stage = STAGES[Number(key) - 1];
+  const stage = STAGES["1234567890".indexOf(key)];
   if (stage) reveal(stage.name);
   else SHORTCUTS[key]?.();
   return stage || key in SHORTCUTS;

@@ -35,6 +35,8 @@ const ROUTES = {
   why: ({ reply, rival }) => new Map(recordedStep(reply)?.why).get(rival),
   token: ({ id, position }) => recording.tokens[`${id}@${position}`],
   attention,
+  train: ({ text }) => recording.training[text],
+  context: () => recording.context,
 };
 
 export const replay = (route, request) => ROUTES[route](request) ?? null;

@@ -19,7 +19,11 @@ export const state = {
   head: 0,
   rival: null, // of "why not this one?": a token id, or a typed word
   hand: null, // {vector, matrix}
-  playing: false,
+  training: null, // {text, rate, steps}; null while the lesson shows its example
+  context: null, // {question, note, asked}; likewise
+  guess: null, // which of the training lesson's predictions is on show
+  answer: null, // and which token of the context lesson's answer
+  playing: false, // or what is playing: "tokens" or "training"
   saving: false,
   working: 0, // actions that are waiting for the engine
   failure: null,
@@ -46,10 +50,12 @@ export function update(changes = {}) {
 
 /** The run: all that a link holds, and all that a saved page is made from. */
 export function currentRun() {
-  const { prompt, unread, settings, hand, layer, head, position, rival, language, theme } = state;
+  const { prompt, unread, settings, hand, training, context } = state;
+  const { layer, head, position, rival, guess, answer, language, theme } = state;
   const { text, chat } = prompt ?? unread;
   const { nodes, at } = prompt ? state : unread;
-  return { text, chat, nodes, at, settings, hand, view: { layer, head, position, rival, language, theme } };
+  const view = { layer, head, position, rival, guess, answer, language, theme };
+  return { text, chat, nodes, at, settings, hand, training, context, view };
 }
 
 /** One string for a text and the way that it is read. */

@@ -5,7 +5,16 @@ import { currentRun, ROOT, state, textKey } from "./state.js";
 
 const NUMBERS = ["temperature", "top_k", "top_p", "repetition_penalty", "seed"];
 
-const VIEW = { layer: "layer", head: "head", position: "token", language: "lang", theme: "theme" }; // and their fields
+// What is on show, and its field.
+const VIEW = {
+  layer: "layer",
+  head: "head",
+  position: "token",
+  guess: "guess",
+  answer: "answer",
+  language: "lang",
+  theme: "theme",
+};
 
 let held = null; // after a link that could not be opened whole: the address that stands for what is shown of it
 
@@ -59,6 +68,19 @@ function readHand(text) {
   return { vector: values.splice(0, vector.length), matrix: matrix.map((row) => values.splice(0, row.length)) };
 }
 
+/** `train` is "rate_steps". */
+function readTraining(fields) {
+  const { rates, limits } = state.model;
+  const [rate, steps] = numbers(fields.get("train") ?? "", "_");
+  const readable = fields.has("sentences") && rates.includes(rate) && within(steps, 0, limits.steps + 1);
+  return readable ? { text: fields.get("sentences"), rate, steps } : null;
+}
+
+function readContext(fields) {
+  const [question, note] = [fields.get("question"), fields.get("note")];
+  return question === null || note === null ? null : { question, note, asked: fields.has("asked") };
+}
+
 export function readLook(fields = new URLSearchParams(location.hash.slice(1))) {
   const among = (name, ...values) => values.find((value) => value === fields.get(name));
   const { language = null, theme = null } = recording?.run.view ?? {};
@@ -91,7 +113,7 @@ function checkModel(fields) {
       ? null
       : { code: "link-precision", facts: { made: precision, running: ownPrecision } };
   }
-  for (const field of ["set", "with", "tree", "at", "rival", "layer", "head", "token"]) fields.delete(field);
+  for (const field of ["set", "with", "tree", "at", "rival", "layer", "head", "token", "answer"]) fields.delete(field);
   const made = name.join(".");
   return { code: made === title ? "link-version" : "link-model", facts: { made, running: title } };
 }
@@ -108,11 +130,14 @@ function readRun(fields) {
     nodes: read.nodes,
     settings: read.settings ?? settings,
     hand: read.hand ?? { vector: hand.vector, matrix: hand.matrix },
+    training: readTraining(fields),
+    context: readContext(fields),
   };
   const damaged =
     read.nodes.length < (fields.get("tree")?.split("_").length ?? 0) ||
     (fields.has("set") && !read.settings) ||
-    (fields.has("hand") && !read.hand);
+    (fields.has("hand") && !read.hand) ||
+    (fields.has("sentences") && !run.training);
   return { run, damaged };
 }
 
@@ -125,6 +150,8 @@ function readView(fields) {
     layer,
     head: whole(fields, "head", layers[layer].heads) ?? 0,
     position: whole(fields, "token", Number.POSITIVE_INFINITY),
+    guess: whole(fields, "guess", Number.POSITIVE_INFINITY),
+    answer: whole(fields, "answer", Number.POSITIVE_INFINITY),
     rival: fields.get("word") || whole(fields, "rival", vocabulary),
   };
 }
@@ -162,6 +189,17 @@ function runFields({ text, chat, nodes, settings, hand }) {
   ];
 }
 
+function lessonFields({ training, context }) {
+  const kept = (text) => (text?.length <= state.model.limits.characters ? text : null);
+  return [
+    ["sentences", kept(training?.text)],
+    ["train", training && `${training.rate}_${training.steps}`],
+    ["question", kept(context?.question)],
+    ["note", kept(context?.note)],
+    ["asked", context?.asked ? 1 : null],
+  ];
+}
+
 function viewFields({ at, view }) {
   return [
     ["at", at === ROOT ? null : at],
@@ -182,7 +220,8 @@ function draftFields(run) {
 function currentHash(withDraft = true) {
   const run = currentRun();
   if (recording) return hashOf(viewFields(run));
-  return hashOf([...runFields(run), ...viewFields(run), ...(withDraft ? draftFields(run) : []), ["end", 1]]);
+  const draft = withDraft ? draftFields(run) : [];
+  return hashOf([...runFields(run), ...lessonFields(run), ...viewFields(run), ...draft, ["end", 1]]);
 }
 
 /** With `hold`, the link stays in the address until the reader changes something, and then behind the Back button. */

@@ -41,6 +41,11 @@ export function segmented(label, current, options, choose, disabled = false) {
   return h(".segmented", { role: "group", "aria-label": label }, options.map(button));
 }
 
+export function playButton(what, disabled, onclick) {
+  const name = state.playing === what ? "pause" : "play";
+  return h("button.icon", { class: name, "aria-label": t(name), tip: t(name), disabled, onclick });
+}
+
 export function card(name, title, ...content) {
   return h(".card", { class: name }, title && h("h3", {}, title), content);
 }

@@ -7,14 +7,16 @@ import { state, update } from "../state.js";
 import { blocks } from "./blocks.js";
 import { cache } from "./cache.js";
 import { choice } from "./choice.js";
+import { context } from "./context.js";
 import { hand } from "./hand.js";
 import { loop } from "./loop.js";
 import { prompt } from "./prompt.js";
 import { scores } from "./scores.js";
+import { training } from "./training.js";
 import { vectors } from "./vectors.js";
 
-/** Each has a `name`, a `summary(step)` for the path, and a `view(step, inSight)`. */
-export const STAGES = [prompt, vectors, blocks, scores, choice, loop, cache, hand];
+/** Each has a `name`, a `summary(step)` for the path, and a `view(step, inSight)`. One that is `alone` needs no step. */
+export const STAGES = [prompt, vectors, blocks, scores, choice, loop, cache, hand, training, context];
 
 function watcher(rootMargin) {
   const names = new Set();
@@ -45,10 +47,10 @@ export function reveal(name) {
   target.focus({ preventScroll: true });
 }
 
-export function section({ name, view }, index, step, stepIsStale) {
-  const ready = name === "prompt" || (step && state.prompt);
+export function section({ name, view, alone }, index, step, stepIsStale) {
+  const ready = alone || (step && state.prompt);
   const { content, stale } = drawing(name, inSight(name), () => ready && view(step, inSight(name)));
-  const outdated = name !== "prompt" && (state.refusal || (state.failure && (stale || stepIsStale)));
+  const outdated = alone ? state.failure && stale : state.refusal || (state.failure && (stale || stepIsStale));
   return h(
     "section",
     {

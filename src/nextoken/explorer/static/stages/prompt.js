@@ -78,6 +78,7 @@ const outdated = () => (state.refusal || state.failure) && textKey(state.prompt)
 
 export const prompt = {
   name: "prompt",
+  alone: true,
   summary: () => !outdated() && t("prompt.count", { count: tokens().length }),
   view: () => [editor(), state.prompt && !outdated() && chips(), more("prompt.more")],
 };
