@@ -38,6 +38,7 @@ class Field:
     def __init__(self, options: Namespace, log: Log, subject: Subject, kind: str, precisions: Sequence[str]) -> None:
         self.options, self.log, self.subject, self.kind, self.precisions = options, log, subject, kind, precisions
         self.row = ""
+        self.draft = Subject(options.draft, options.gguf) if options.draft else None
         self.failures: list[str] = []
         self._settings = tomllib.loads(options.settings.read_text(encoding="utf-8"))
         self._workers: dict[str, Worker] = {}
@@ -65,6 +66,8 @@ class Field:
         for peer, path in (self.options.peers if paths is None else paths).items():
             for variant, settings in self._settings.get(work, {}).get(peer, {}).items():
                 settings = dict(settings)
+                if "draft" in settings and not self.draft:
+                    continue
                 contender = Contender(peer, variant, self.kind)
                 if matches(f"{self.subject.name} {self.kind}", settings.pop("only", ["*"])) and self.wanted(
                     [contender]
@@ -83,7 +86,10 @@ class Field:
         if peer == OPENVINO:
             options = {"gguf": str(gguf), "threads": threads, **settings}
             return self._worker(path, "openvino:OpenVino", options, environment)
-        programs = Programs(path, gguf, threads, shlex.split(settings.get("arguments", "")), environment)
+        arguments = shlex.split(settings.get("arguments", ""))
+        if "draft" in settings:
+            arguments += "--model-draft", str(self.draft.gguf(settings["draft"]))
+        programs = Programs(path, gguf, threads, arguments, environment)
         if not context:
             return programs
         self._servers.append(Server(programs, context))

@@ -25,7 +25,8 @@ def _compare(field: Field, with_peers: bool) -> None:
     tasks = read_tasks(options.prompts).items()
     prompts = [(task, subject.chat_prompt(text)) for task, texts in tasks for text in texts[: options.per_task]]
     context = max(len(ids) for _, ids in prompts) + options.reply_tokens + 64
-    contenders = field.ours(speculate=True) + field.ours(speculate=False, variant=PLAIN)
+    contenders = field.ours(speculate=True, draft=field.draft and field.draft.source)
+    contenders += field.ours(speculate=False, variant=PLAIN)
     contenders = field.ready(contenders + (field.peers("replies", context=context) if with_peers else []))
     written = defaultdict(list)
     for task, ids in prompts:
