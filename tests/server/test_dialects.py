@@ -156,6 +156,16 @@ def test_a_value_that_breaks_its_schema_is_an_error(steered, kind):
         steered.client(kind).ask(schema={"type": "string", "pattern": r"^(a|b)\1$"})
 
 
+def test_an_anthropic_call_with_any_kind_of_value_may_be_cut_anywhere(steered):
+    arguments = {"a": [-1.5e-7, True, None, {"b": "\n"}]}
+    steered.script = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments})}\n</tool_call>"
+    body = {"messages": user("Go"), "tools": [{"name": "f", "input_schema": {"type": "object"}}]}
+    for cut in range(38, len(steered.script) - 12):
+        blocks = steered.json(MESSAGES, body | {"max_tokens": cut})["content"]
+        assert all(block["input"].keys() <= {"a"} for block in blocks)
+    assert blocks[0]["input"] == arguments
+
+
 def test_a_final_message_is_continued(steered):
     steered.script, messages = " blue", [*user("Sky?"), {"role": "assistant", "content": "It is"}]
     body = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
@@ -177,6 +187,8 @@ def test_anthropics_stop_sequence_hidden_thought_failed_tool_and_count(steered):
     assert (reply.content[0].thinking, reply.content[1].text) == ("", "one")
     assert reply.usage.output_tokens_details.thinking_tokens == reply.usage.output_tokens - len("one,")
     assert "Error:\nNo clock" in steered.prompt
+    switched = steered.json(MESSAGES, {"messages": messages, "chat_template_kwargs": {"enable_thinking": True}})
+    assert switched["content"][0]["thinking"] == "one, two"
     read = reply.usage.input_tokens + reply.usage.cache_read_input_tokens
     assert api.messages.count_tokens(**options).input_tokens == read
     assert api.messages.count_tokens(model="tiny", messages=user("a" * 5000)).input_tokens > 5000

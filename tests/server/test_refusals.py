@@ -9,6 +9,8 @@ from support.cli import run_cli
 from support.serving import CHAT, CONTEXT, MESSAGES, RESPONSES, TEXT, serve, user
 from support.tool_templates import WEATHER
 
+from nextoken import NextokenError
+from nextoken.server.dialects import Messages, Responses
 from nextoken.server.guard import MAX_BODY, Guard
 
 HELLO = {"messages": user("Hello"), "max_tokens": 2}
@@ -133,6 +135,60 @@ def test_what_messages_refuses(server, fields, says):
     for path in (MESSAGES, f"{MESSAGES}/count_tokens"):
         error = anthropic_refusal(server.call(path, HELLO | fields), 400)
         assert (error["type"], says in error["message"]) == ("invalid_request_error", True), error
+
+
+def spoiled(value, junk):
+    """Copies with `junk` in each place in turn."""
+    yield junk
+    if isinstance(value, dict):
+        yield from (value | {key: copy} for key, item in value.items() for copy in spoiled(item, junk))
+    elif isinstance(value, list):
+        yield from ([*value[:i], copy, *value[i + 1 :]] for i, item in enumerate(value) for copy in spoiled(item, junk))
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (
+            Responses,
+            {
+                "input": [
+                    *user([{"type": "input_text", "text": "a"}]),
+                    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}]},
+                    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+                    {"type": "function_call_output", "call_id": "1", "output": "c"},
+                ],
+                "tools": [{"type": "function", "name": "f"}],
+                "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
+                "text": {"format": {"type": "json_schema", "schema": {}}},
+            },
+        ),
+        (
+            Messages,
+            {
+                "system": "a",
+                "messages": [
+                    *user("a"),
+                    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+                    *user([{"type": "tool_result", "tool_use_id": "1", "content": "c"}]),
+                ],
+                "tools": [{"name": "f", "input_schema": {}}],
+                "tool_choice": {"type": "tool", "name": "f"},
+                "stop_sequences": ["a"],
+            },
+        ),
+    ],
+)
+def test_junk_anywhere_is_taken_or_explained(tiny, kind, body):
+    kind(body, "tiny").prepare(tiny)
+    refused = 0
+    for junk in (None, "", "\ud800", -1, [], [{}], {"type": []}):
+        for copy in list(spoiled(body, junk))[1:]:
+            try:
+                kind(copy, "tiny").prepare(tiny)
+            except NextokenError:
+                refused += 1
+    assert refused > 100
 
 
 def test_anthropics_other_errors(server):

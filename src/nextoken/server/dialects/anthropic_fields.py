@@ -32,6 +32,7 @@ class ToolResult(Entry):
     tool_use_id: str
     content: Parts[Tagged[Text]] = Field(default_factory=list)
     is_error: bool = False
+    status: str | None = None
 
 
 class User(Entry):
@@ -107,6 +108,7 @@ class MessagesFields(ReplyFields, TemplateFields):
     def read(self) -> Conversation:
         choice, format = self.tool_choice, self.output_config.format or self.output_format
         messages = self._messages()
+        left_to_template = self.chat_template_kwargs and "thinking" not in self.model_fields_set
         return Conversation(
             messages=messages,
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
@@ -114,7 +116,7 @@ class MessagesFields(ReplyFields, TemplateFields):
             tool_choice=function(choice.name) if isinstance(choice, Named) else choice.type.replace("any", "required"),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             template_arguments=self.chat_template_kwargs,
-            thinking=self.thinking.type != "disabled",
+            thinking=None if left_to_template else self.thinking.type != "disabled",
             options=self.options(self.stop_sequences, format and format.given),
             max_tokens=limit(self.max_tokens),
             stream=self.stream,
@@ -137,6 +139,7 @@ class MessagesFields(ReplyFields, TemplateFields):
                     case ToolUse():
                         history.call(block.id, block.name, block.input)
                     case ToolResult():  # a template has no other way to show a failure
-                        texts = ["Error:"] * block.is_error + [part.text for part in block.content]
+                        failed = block.is_error or block.status == "failed"
+                        texts = ["Error:"] * failed + [part.text for part in block.content]
                         history.result(block.tool_use_id, texts)
         return history.finish()
