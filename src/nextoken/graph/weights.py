@@ -17,13 +17,15 @@ class Grid:
 
         weight = scale · (code − 2^(bits − 1))        or, with `minimum`,        scale · code − minimum
 
-    A scale or minimum is a float16. With `span`, it is an int8 times a float16 that `span` weights share.
+    A scale or minimum is a float16. With `span`, it is an int8 times a float16 that `span` weights share,
+    times `unit`.
     """
 
-    bits: int  # 4, 5, 6 or 8
+    bits: int  # 2, 4, 5, 6 or 8
     group: int  # 16, 32 or 64
     minimum: bool = False
     span: int | None = None
+    unit: float = 1.0  # a power of two, which the float16 could not always take in without rounding
 
     @property
     def zero(self) -> int:
@@ -43,7 +45,7 @@ class Codes:
         """Each group's scale, and any minimum: [rows, width / group, 1 or 2]."""
         terms = self.factors.astype(np.float32)
         if self.steps is not None:
-            terms = np.repeat(terms, self.steps.shape[1] // terms.shape[1], axis=1) * self.steps
+            terms = np.repeat(terms, self.steps.shape[1] // terms.shape[1], axis=1) * self.steps * self.grid.unit
         return terms
 
     def values(self) -> Floats:

@@ -192,8 +192,9 @@ def dot_bytes(sums: Value, codes: Value, quad: Value, signed: bool) -> Value:
 
 
 def quads_together(bits: int) -> int:
-    """How many quads of unsigned codes `QuadSums` can add in 16 bits."""
-    return max(32767 // (2 * 127 * ((1 << bits) - 1)), 1) if isa().dot == "pmadd" else 1
+    """How many quads of unsigned codes `QuadSums` can add in 16 bits: a power of two."""
+    fitting = (count for count in (8, 4, 2) if count * 2 * 127 * ((1 << bits) - 1) < 1 << 15)
+    return next(fitting, 1) if isa().dot == "pmadd" else 1
 
 
 class QuadSums:
