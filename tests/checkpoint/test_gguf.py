@@ -16,6 +16,21 @@ from nextoken.checkpoint import open_checkpoint
 from nextoken.graph.weights import Codes
 
 ON_GRIDS = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q4_K, Type.Q5_K, Type.Q6_K]
+NARROW = {  # types that are moved to another grid, and its bits
+    Type.Q2_K: 2,
+    Type.TQ1_0: 2,
+    Type.TQ2_0: 2,
+    Type.Q3_K: 4,
+    Type.IQ3_S: 5,
+    Type.IQ1_S: 5,
+    Type.IQ1_M: 6,
+    Type.IQ3_XXS: 6,
+    Type.IQ2_XXS: 8,
+    Type.IQ2_XS: 8,
+    Type.IQ2_S: 8,
+    Type.IQ4_NL: 8,
+    Type.IQ4_XS: 8,
+}
 TRAINED = {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 23, "num_hidden_layers": 6}
@@ -112,7 +127,7 @@ def test_gemmas_windows_listed_by_layer(tmp_path, path):
     assert [block.mixer.window for block in model.blocks] == [None, 23]
 
 
-@pytest.mark.parametrize("kind", [*ON_GRIDS, Type.F16, Type.BF16, Type.Q2_K, Type.TQ2_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [*ON_GRIDS, *NARROW, Type.F16, Type.BF16, Type.MXFP4], ids=lambda kind: kind.name)
 def test_weights_are_exactly_the_stored_values(wide, path, kind, caplog):
     tensors = open_checkpoint(write_gguf(path, wide, kind=kind)).weights.tensors
     down = tensors["blocks.0.mlp.down"]
@@ -121,19 +136,33 @@ def test_weights_are_exactly_the_stored_values(wide, path, kind, caplog):
     np.testing.assert_array_equal(tensors["blocks.0.attn.k"].floats(30, 101), keys[30:101])
 
     rows = down.read(0, 256)
-    assert isinstance(rows, Codes) == (kind in ON_GRIDS)
+    assert isinstance(rows, Codes) == (kind in ON_GRIDS or kind in NARROW)
+    if kind in NARROW:
+        assert rows.codes.max() < 2**down.stored.bits == 2 ** NARROW[kind]
     if kind in ON_GRIDS:
         assert (rows.grid, rows.codes.max()) == (down.stored, 2**down.stored.bits - 1)
-    assert (f"{kind.name} tensors are widened" in caplog.text) == (kind in (Type.Q2_K, Type.TQ2_0))
+    assert (f"{kind.name} tensors are widened" in caplog.text) == (kind == Type.MXFP4)
 
 
-@pytest.mark.parametrize("kind", [*ON_GRIDS, Type.BF16, Type.Q2_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind",
+    [*ON_GRIDS, Type.Q2_K, Type.Q3_K, Type.TQ2_0, Type.IQ2_XS, Type.IQ3_XXS, Type.BF16, Type.MXFP4],
+    ids=lambda kind: kind.name,
+)
 def test_the_kernels_run_each_type(wide, path, kind):
     write_gguf(path, wide, kind=kind)
     ids = random_ids(70)
     expected = nextoken.load(path, backend="reference", precision="exact").logits(ids)
     error = nextoken.load(path, backend="cpu").logits(ids) - expected
-    assert error.std() < (0.05 if kind in ON_GRIDS else 1e-4) * expected.std()  # quantized files round activations
+    assert (
+        error.std() < (1e-4 if kind in (Type.BF16, Type.MXFP4) else 0.05) * expected.std()
+    )  # quantized files round activations
+
+
+def test_recommended_sampling(llama, path):
+    stated = {"temp": 0.7, "top_k": 20, "top_p": 7.0, "penalty_repeat": 1.05, "mirostat": 2}
+    write_gguf(path, llama, metadata={f"general.sampling.{key}": value for key, value in stated.items()})
+    assert open_checkpoint(path).sampling == {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05}
 
 
 def test_a_model_in_parts(llama, path, tmp_path):

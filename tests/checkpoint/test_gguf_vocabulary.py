@@ -22,7 +22,7 @@ def built(metadata):
     return read_tokenizer(Config(metadata, "test.gguf"))
 
 
-def sentencepiece(pieces, **settings):
+def sentencepiece(pieces, architecture="llama", **settings):
     """`pieces` maps text to score. They follow <unk>, <s>, </s> and the 256 bytes."""
     values = {
         "model": "llama",
@@ -32,7 +32,8 @@ def sentencepiece(pieces, **settings):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return built({f"tokenizer.ggml.{key}": value for key, value in (values | settings).items()})
+    values = {f"tokenizer.ggml.{key}": value for key, value in (values | settings).items()}
+    return built(values | {"general.architecture": architecture})
 
 
 def spelt(tokenizer, text):
@@ -65,11 +66,16 @@ def test_the_files_template_and_start_token(tiny_llama):
         ("llama-bpe", ["I", "'LL", "ĠaB", "Ġ", "123", "4", "!Ċ"]),
         ("qwen2", ["I", "'LL", "ĠaB", "Ġ", "1", "2", "3", "4", "!Ċ"]),
         ("tekken", ["I", "'LL", "Ġa", "B", "Ġ", "1", "2", "3", "4", "!Ċ"]),
+        ("pixtral", ["I", "'LL", "Ġa", "B", "Ġ", "1", "2", "3", "4", "!Ċ"]),
+        ("falcon3", ["I", "'LL", "ĠaB", "Ġ", "123", "4", "!Ċ"]),
+        ("gpt-4o", ["I'LL", "Ġa", "B", "Ġ", "123", "4", "!Ċ"]),
+        (None, ["I", "'", "LL", "ĠaB", "Ġ", "123", "4", "!", "Ċ"]),
     ],
 )
-def test_each_kind_cuts_words_its_own_way(tiny_llama, pre, words):
+def test_each_kind_cuts_words_its_own_way(tiny_llama, pre, words, caplog):
     splitter = built(tokenizer_metadata(tiny_llama / "tokenizer.json", pre)).inner.pre_tokenizer
     assert [word for word, _ in splitter.pre_tokenize_str("I'LL aB 1234!\n")] == words
+    assert ("does not name its pre-tokenizer" in caplog.text) == (pre is None)
 
 
 def test_sentencepiece_joins_the_best_scoring_pair_first():
@@ -83,6 +89,16 @@ def test_sentencepiece_bytes_spaces_and_added_tokens():
     assert spelt(tokenizer, "a é<b></s>") == ["a", "▁", "<0xC3>", "<0xA9>", "<b>", "</s>"]
     assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in TEXTS)
     assert tokenizer.size == 262  # the padding at the end is not a token
+
+
+def test_gemma4_follows_its_merges_and_not_its_scores():
+    pieces = dict.fromkeys("▁abc", -9) | {"ab": -2, "bc": -1}
+    assert spelt(sentencepiece(pieces, model="gemma4", merges=["a b", "b c"]), "abc a") == ["<s>", "ab", "c", "▁", "a"]
+
+
+def test_phi3s_marks_take_in_the_spaces_after_them():
+    tokenizer = sentencepiece(dict.fromkeys("▁a", -9), "phi3")
+    assert spelt(tokenizer, "<b>\na") == ["<s>", "<b>", "▁", "a"]
 
 
 def test_sentencepiece_has_its_usual_start_and_end_unless_the_file_names_others(tiny_llama):

@@ -11,6 +11,8 @@ from safetensors.numpy import load_file
 TEMPLATE = "{% for message in messages %}<s>{{ message.content }}</s>{% endfor %}"
 # Where the float16 factors lie in a block of each type that the package can decode but not encode.
 FACTORS = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210), Type.Q2_K: slice(80, 84)}
+FACTORS |= {Type.Q3_K: slice(108, 110), Type.IQ1_M: slice(0, 0)}
+FACTORS |= {kind: slice(0, 2) for kind in Type if kind.name.startswith("IQ") and kind not in FACTORS}
 
 
 def write_gguf(path, folder, architecture="llama", kind=Type.F32, metadata=(), tensors=(), **writer_options):
@@ -48,8 +50,12 @@ def quantize(array, kind):
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(array.view(np.uint32).sum())
     blocks = random.integers(0, 256, (len(array), array.shape[1] // weights, size), np.uint8)
-    factors = blocks[..., FACTORS[kind]].view(np.float16)
-    factors[:] = random.uniform(2e-5, 1e-4, factors.shape) * [1, 8][: factors.shape[-1]]
+    if kind == Type.IQ1_M:  # its factor's highest four bits are the block's last
+        blocks[..., -1] &= 0x1F
+    else:
+        factors = blocks[..., FACTORS[kind]].view(np.float16)
+        factors[:] = random.uniform(2e-5, 1e-4, factors.shape) * [1, 8][: factors.shape[-1]]
+        factors[0, 0] = 0
     return blocks.reshape(len(array), -1)
 
 
@@ -73,17 +79,23 @@ def tokenizer_metadata(path, pre="gpt-2"):
 
 def _settings(config):
     rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    kinds = config.get("layer_types") or []
     scaled = rope["rope_type"] in ("linear", "yarn")
     return {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": config.get("head_dim"),
-        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps", config.get("norm_eps")),
         "attention.sliding_window": config.get("sliding_window"),
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in kinds]
+        if "sliding_attention" in kinds
+        else None,
+        "attn_logit_softcapping": config.get("attn_logit_softcapping"),
+        "final_logit_softcapping": config.get("final_logit_softcapping"),
         "attention.scale": config.get("attention_multiplier"),
         "embedding_scale": config.get("embedding_multiplier"),
         "residual_scale": config.get("residual_multiplier"),
@@ -104,12 +116,28 @@ def _tensors(folder, config, architecture):
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = {}
     for name, array in _experts_stacked(load_file(folder / "model.safetensors")).items():
-        if architecture in ("llama", "granite", "smollm3") and (count := heads.get(name.split(".")[-2])):
+        if architecture in ("llama", "granite", "smollm3", "mistral3") and (count := heads.get(name.split(".")[-2])):
             array = array.reshape(count, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-        if architecture == "gemma3" and name.endswith("norm.weight"):
+        if architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and re.search(r"(?<!attn\.)norm.weight", name):
             array = array + 1
+        if ".linear_attn." in name:
+            name, array = _delta_tensor(name, array, config)
+        name = name.replace("layer_scalar", "layer_scalar.weight")
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = array
     return tensors
+
+
+def _delta_tensor(name, array, config):
+    """Value heads are put in an order in which they take the key heads in rotation."""
+    heads, keys = config["linear_num_value_heads"], config["linear_num_key_heads"]
+    order = np.arange(heads).reshape(keys, -1).T.ravel()
+    if not re.search("_[ab].weight|A_log|dt_bias", name):
+        order = np.arange(heads * config["linear_value_head_dim"]).reshape(heads, -1)[order].ravel()
+    if "out_proj" in name:
+        array = np.ascontiguousarray(array[:, order])
+    elif "norm" not in name:  # queries and keys come first, and stay
+        array = np.concatenate([array[: -len(order)], array[-len(order) :][order]])
+    return name.replace("dt_bias", "dt_proj.bias"), -np.exp(array) if "A_log" in name else array.squeeze()
 
 
 def _experts_stacked(tensors):

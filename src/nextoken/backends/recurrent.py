@@ -19,8 +19,11 @@ def advance(op: ops.Recurrence, state: Floats, inputs: list[Floats], backend: Ba
         blended = (recent * backend.weight(op.weight).T).sum(0) + (backend.weight(op.bias) if op.bias else 0.0)
         return recent[1:], blended.reshape(op.shape)
 
+    assert isinstance(op, ops.DeltaRule)
     q, k, v, beta, decay = inputs
-    q, k = (x.repeat(len(v) // len(x), axis=0) for x in (q, k))  # neighbouring heads share a query and a key
+    heads = np.arange(len(v))
+    shared = heads % len(k) if op.interleaved else heads // (len(v) // len(k))
+    q, k = q[shared], k[shared]
     state = state * decay[:, None, None]  # [heads, key width, value width]
     correction = (v - np.einsum("hk,hkv->hv", k, state)) * beta[:, None]
     state = state + k[:, :, None] * correction[:, None, :]

@@ -17,7 +17,8 @@ def lower_recurrent(builder: Builder, op: ops.Op) -> None:
             _scan(builder, op, kernel, op.width, recurrent.CHANNELS, vector(op.weight), vector(op.bias or op.weight))
         case ops.DeltaRule():
             heads, key_heads = op.shape[0], builder.plan.named[op.inputs[0]].shape[0]
-            _scan(builder, op, recurrent.delta_rule(recurrent.head_of(op), heads // key_heads), heads, 1)
+            kernel = recurrent.delta_rule(recurrent.head_of(op), 1 if op.interleaved else heads // key_heads, key_heads)
+            _scan(builder, op, kernel, heads, 1)
         case ops.Decay():
             builder.fusable(op, recurrent.decay(), Fixed(vector(op.offset)), Fixed(vector(op.log_rate)))
 

@@ -35,6 +35,8 @@ def terms(form: Quantized, block: Value, group: Operand, half: Operand) -> list[
     found = []
     for term in range(form.terms):
         factor = widen_half(block.at(half * 32 + term * 2 * PANEL).load(vector(I16)))
+        if form.grid.unit != 1:
+            factor = factor * form.grid.unit
         if form.grid.span:
             steps = block.at((group * form.terms + 2 * form.terms + term) * PANEL + half * LANES)
             factor = factor * steps.load(vector(I8)).to("sitofp", F32)

@@ -119,15 +119,16 @@ def convolve(tile: Tile, ring: Ring, biased: bool) -> None:
 
 
 @kernel
-def delta_rule(tile: Tile, head: DeltaHead, group: int) -> None:
-    """The tile's column is a head; `group` of them share a query and a key. Accepted drafts are replayed first."""
+def delta_rule(tile: Tile, head: DeltaHead, group: int, key_heads: int) -> None:
+    """The tile's column is a head; each `group` in turn takes a query and a key. Accepted drafts are replayed first."""
     out, q, *inputs = (tile.buffer() for _ in range(6))
     segment, state = _sequence(tile)
     state, start, stop = state.at(tile.column * head.size), segment["start"], segment["stop"]
     matrix, widths = state.at(64), head.entry_widths
 
     def given(rows: Rows, position: Value, width: int, shared: bool = False) -> Value:
-        return rows[segment["token"] + position - start].at(tile.column // (group if shared else 1) * (4 * width))
+        index = tile.column // group % key_heads if shared else tile.column
+        return rows[segment["token"] + position - start].at(index * (4 * width))
 
     def entries(position: Value) -> list[tuple[Value, Value]]:
         """Where the step gives each of k, v, beta and decay, and where the ring keeps it."""
