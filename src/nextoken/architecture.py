@@ -61,6 +61,7 @@ class GatedDelta:
     value_width: int
     length: int  # of the convolution that queries, keys and values pass through
     activation: Activation  # after that convolution
+    interleaved: bool = False  # heads take the key heads in rotation; otherwise neighbours share one
 
 
 @dataclass(frozen=True)

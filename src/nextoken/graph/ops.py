@@ -170,6 +170,8 @@ class Convolve(Recurrence):
 class DeltaRule(Recurrence):
     """(q, k, v, beta, decay): S ← decay · S, then S ← S + beta · k ⊗ (v − k · S); the result is q · S."""
 
+    interleaved: bool = False  # as in `GatedDelta`
+
 
 @dataclass(frozen=True)
 class Decay(Op):

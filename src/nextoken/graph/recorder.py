@@ -66,7 +66,8 @@ class Recorder:
 
     def delta_rule(self, name: str, q: str, k: str, v: str, beta: str, decay: str, state: str, spec: GatedDelta) -> str:
         matrices = (spec.heads, spec.key_width, spec.value_width)
-        return self._record(ops.DeltaRule(name, (q, k, v, beta, decay), self._shape(v), state, matrices))
+        inputs = q, k, v, beta, decay
+        return self._record(ops.DeltaRule(name, inputs, self._shape(v), state, matrices, spec.interleaved))
 
     def decay(self, name: str, x: str, offset: str, log_rate: str) -> str:
         shape = self._shape(x)

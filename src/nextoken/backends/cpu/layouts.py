@@ -91,7 +91,7 @@ class Quantized:
     @property
     def planes(self) -> tuple[int, ...]:
         """Bits in each plane, lowest first."""
-        return {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}[self.grid.bits]
+        return {2: (2,), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}[self.grid.bits]
 
     @property
     def run(self) -> int:

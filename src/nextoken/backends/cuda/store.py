@@ -103,7 +103,7 @@ class Store:
     def _codes(self, coded: QuantizedMatrix) -> Stored:
         """Codes of 5 and 6 bits get a byte each."""
         grid, rows = coded.grid, coded.shape[0]
-        width, nibbles = round_up(coded.shape[1], grid.span or grid.group), grid.bits == 4
+        width, nibbles = round_up(coded.shape[1], grid.span or grid.group), grid.bits <= 4
         numbers = self._device.empty((rows, width // 2 if nibbles else width), torch.uint8)
         dtype = torch.float32 if grid.span else torch.float16
         terms = [self._device.empty((rows, width // grid.group), dtype) for _ in range(1 + grid.minimum)]
