@@ -10,7 +10,7 @@ from nextoken.backends.cpu.weights.store import Lora, Store, packed_bytes
 from nextoken.graph import ops
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Adapter, Grid, Tensor, Weights
-from nextoken.quant.formats import Format, choose_formats
+from nextoken.quant.formats import BITS, Format, choose_formats
 from nextoken.quant.hadamard import ROTATION
 
 
@@ -26,7 +26,7 @@ class Overlay:
         # Only the token tables are quantized. Another matrix would need the channel scales of its input's readers.
         for name, form in choose_formats(plan, Weights(adapter.tensors), "exact").items():
             if name in self.tensors:
-                lossy = precision != "exact" and name in ("embed", "unembed")
+                lossy = precision in BITS and name in ("embed", "unembed")
                 self.formats[name] = Format(Grid(8, ROTATION), rotated=True) if lossy else form
 
         readers: dict[str, list[str]] = defaultdict(list)
