@@ -77,16 +77,6 @@ class Lora:
     back: str  # Aᵀ, for the backward pass. Only a store at `exact` holds it.
 
 
-@dataclass(frozen=True)
-class Lora:
-    """Where a matrix's update is in the store. Its A is the rows of `down` from `first` on, and `up` is B, scaled."""
-
-    down: str
-    first: int
-    up: str
-    back: str  # Aᵀ, for the backward pass. Only a store at `exact` holds it.
-
-
 def packed_bytes(plan: Plan, formats: Mapping[str, Format]) -> int:
     layouts = {name: layout_of(form) for name, form in formats.items()}
     return sum(sum(weight_bytes(shape, layouts.get(name))) for name, shape in plan.weights.items())
