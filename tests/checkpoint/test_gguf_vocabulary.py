@@ -56,7 +56,7 @@ def test_the_files_template_and_start_token(tiny_llama):
     assert spelt(built(metadata), "the") == ["th", "e"]
     tokenizer = built(metadata | {"tokenizer.ggml.add_bos_token": True})
     assert spelt(tokenizer, "the") == ["<s>", "th", "e"]
-    assert encode_chat(tokenizer, [{"role": "user", "content": "th"}]) == [256, 255, 257]
+    assert encode_chat(tokenizer, [{"role": "user", "content": "th"}]).ids == [256, 255, 257]
     assert tokenizer.end_ids == {257}
 
 

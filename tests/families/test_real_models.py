@@ -8,6 +8,7 @@ import nextoken
 
 PROMPT = "When Mary and John went to the store, John gave a drink to"
 MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -20,6 +21,11 @@ def test_every_position_of_a_long_text(pair):
     ids = model.encode(np.__doc__ + np.linalg.__doc__)[:1020]
     assert len(ids) == 1020
     assert_same_model(model, original, ids, decoded=4)
+
+
+def test_granite_4():
+    model = nextoken.load(GRANITE, speculate=False)
+    assert_same_model(model, in_float64(GRANITE), model.encode(PROMPT), decoded=2)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.1])
