@@ -12,7 +12,7 @@ DEFAULTS = {**gemma2.SIZES, "vocab_size": 262_208, "max_position_embeddings": 13
 
 
 def architecture(config: Config) -> Architecture:
-    config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
+    config.refuse("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
     scale = config.number("query_pre_attn_scalar") ** -0.5
     full, sliding = rope.by_layer_type(config, config.number("rope_local_base_freq", 10_000))
     far, near = (parts.attention(config, rotary, scale=scale, qk_norm=True) for rotary in (full, sliding))

@@ -224,7 +224,7 @@ FORMS = {  # by general.architecture
     "gemma2": Form(
         "gemma2", keys={**_WINDOW, **_CAP, "attn_logit_softcapping": "attn_logit_softcapping"}, read=_gemma2
     ),
-    "gemma3": Form("gemma3_text", keys={**_WINDOW, **_CAP}, read=_gemma3),
+    "gemma3": Form("gemma3_text", keys=_WINDOW, read=_gemma3),
     "gemma4": Form("gemma4_text", keys={**_WINDOW, **_CAP, **_GEMMA4}, read=_gemma4),
     "granite": Form("granite", tensors.PAIRED, _GRANITE, _granite),
     "lfm2": Form("lfm2", tensors.LFM2, {"shortconv.l_cache": "conv_L_cache"}, _lfm2),
