@@ -75,6 +75,7 @@ def main():
     parser.add_argument("question")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the model that answers")
     options = parser.parse_args()
+    sys.stdout.reconfigure(errors="replace")  # a terminal may lack a note's characters
 
     sources = retrieve(options.question, options.folder)
     if not sources:

@@ -14,10 +14,12 @@ SHORT = {"sentence_bert_config.json": {"max_seq_length": 10}}
 def test_a_long_text_is_refused_with_both_lengths_before_any_work(embedder_folder, reranker, tmp_path, monkeypatch):
     model = nextoken.load(copied(embedder_folder, tmp_path, SHORT))
     monkeypatch.setattr(model.engine, "step", None)
-    with pytest.raises(PromptError, match=rf"Text {AHEAD + 5} has 11 tokens.* at most 10\b.*truncate") as raised:
+    with pytest.raises(
+        PromptError, match=rf"text at index {AHEAD + 5} has 11 tokens.* at most 10\b.*truncate"
+    ) as raised:
         model.embed([letters(8)] * (AHEAD + 5) + [letters(9)])
     assert raised.value.code == "context_length_exceeded"
-    with pytest.raises(PromptError, match=f"document 1 have {LENGTH + 4} tokens.* {LENGTH}"):
+    with pytest.raises(PromptError, match=f"document at index 1 have {LENGTH + 4} tokens.* {LENGTH}"):
         reranker.rerank("a", ["b", letters(LENGTH)])
     assert not reranker.engine.busy
 
@@ -54,9 +56,9 @@ def test_bad_arguments(embedder, reranker):
     assert embedder.embed([]).shape == (0, 60)
     assert reranker.rerank("a", []).shape == (0,)
     for call, cause in (
-        (lambda: embedder.embed(["a", None]), "Text 1 must be text, not NoneType"),
-        (lambda: embedder.embed([["a", "b"]]), "Text 0 must be text, not list"),
-        (lambda: embedder.embed(["\ud800"]), "Text 0 is not valid Unicode"),
+        (lambda: embedder.embed(["a", None]), "text at index 1 must be text, not NoneType"),
+        (lambda: embedder.embed([["a", "b"]]), "text at index 0 must be text, not list"),
+        (lambda: embedder.embed(["\ud800"]), "text at index 0 is not valid Unicode"),
         (lambda: embedder.embed([[2, 5000]]), "outside the vocabulary"),
         (lambda: embedder.embed(7), "texts must be a list"),
         (lambda: embedder.embed("a", truncate="no"), "truncate must be True or False"),

@@ -28,7 +28,7 @@ def test_embed_command(capsys, embedder, embedder_folder, tmp_path):
     same(np.loadtxt(run_cli(capsys, *command, stdin=lines.encode()).out.splitlines()), wanted)
     assert run_cli(capsys, *command, LONG, "--truncate", "--save", tmp_path / "v.npy").out == ""
     refused = run_cli(capsys, *command, "a", LONG, "--save", tmp_path / "v.npy")
-    assert (refused.status, f"Text 1 has {LENGTH + 2} tokens" in refused.err) == (1, True)
+    assert (refused.status, f"text at index 1 has {LENGTH + 2} tokens" in refused.err) == (1, True)
     same(np.load(tmp_path / "v.npy"), embedder.embed([LONG], truncate=True))
 
 
@@ -71,14 +71,14 @@ def test_the_rerank_route(server, reranker):
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("embeddings", {"input": ["a", LONG]}, f"Text 1 has {LENGTH + 2} tokens"),
+        ("embeddings", {"input": ["a", LONG]}, f"text at index 1 has {LENGTH + 2} tokens"),
         ("embeddings", {"input": []}, "1 to 2048"),
         ("embeddings", {"input": ["a"] * 2049}, "1 to 2048"),
-        ("embeddings", {"input": ["a", {}]}, "Text 1 must be text"),
+        ("embeddings", {"input": ["a", {}]}, "text at index 1 must be text"),
         ("embeddings", {"input": "a", "dimensions": 8}, "dimensions is 60"),
         ("embeddings", {"input": "a", "model": "toy"}, "cannot embed"),
         ("rerank", {"query": "a", "documents": ["b"], "model": "toy"}, "cannot rerank"),
-        ("rerank", {"query": "a", "documents": [{"title": "b"}]}, "Document 0 must be text"),
+        ("rerank", {"query": "a", "documents": [{"title": "b"}]}, "document at index 0 must be text"),
         ("rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields is not supported"),
         ("completions", {"prompt": "a", "model": "vectors"}, "cannot predict a next token"),
     ],

@@ -65,7 +65,7 @@ def write_json(path, value):
 
 def write_modules(folder, *names, **pooling):
     modules = [("Transformer", ""), *((name, f"{index}_{name}") for index, name in enumerate(names, 1))]
-    listed = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in modules]
+    listed = [{"name": name, "type": f"sentence_transformers.models.{name}", "path": path} for name, path in modules]
     write_json(folder / "modules.json", listed)
     write_json(folder / "1_Pooling" / "config.json", pooling)
 

@@ -67,7 +67,7 @@ class Encoder:
         )
 
         def request(index: int) -> Request:
-            text, what = listed[index], f"Text {index} has"
+            text, what = listed[index], f"The text at index {index} has"
             if not isinstance(text, str):
                 return self._pooled(self._request(self._maker.prompt(text), 0, patches), 0, results[index])
             framed = self._framed(self._single, [self._tokens(prompt + text)], truncate, what)
@@ -83,7 +83,7 @@ class Encoder:
         results = np.empty(len(listed), np.float32)
 
         def request(index: int) -> Request:
-            what = f"The query and document {index} have"
+            what = f"The query and the document at index {index} have"
             framed = self._framed(self._pair, [asked, self._tokens(listed[index])], truncate, what)
             return self._pooled(self._request(*framed, patches), 0, results[index : index + 1])
 
@@ -146,5 +146,5 @@ def _listed(texts: Any, name: str, ids: bool = False) -> list[Any]:
     listed = list(texts)
     for index, text in enumerate(listed):
         if not (ids and isinstance(text, list | np.ndarray) and len(text) and not isinstance(text[0], str)):
-            check_text(text, f"{name[:-1].capitalize()} {index}")
+            check_text(text, f"The {name[:-1]} at index {index}")
     return listed
