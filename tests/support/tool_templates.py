@@ -34,3 +34,7 @@ WEATHER = {
     },
 }
 CLOCK = {"type": "function", "function": {"name": "get_time"}}
+
+# The model opens its own thought; the switch writes an empty one.
+THINKER = TAGGED + "{% if enable_thinking is false %}<think>\n\n</think>\n{% endif %}"
+OPENED = TAGGED + "{% if add_generation_prompt %}<think>\n{% endif %}"  # with no switch

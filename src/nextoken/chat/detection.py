@@ -31,8 +31,13 @@ class Traits:
         self.tags = thought_tags(template)
 
     @cached_property
-    def reads_tools(self) -> bool:
-        return self._sample([_ASKED]) != self._sample([_ASKED], tools=None)
+    def tools_variable(self) -> str | None:
+        """The one from which it reads the tools."""
+        without = self._sample([_ASKED], tools=None)
+        names = ("tools", "xml_tools", "available_tools")
+        return next(
+            (name for name in names if self._sample([_ASKED], **{"tools": None, name: [_TOOL]}) != without), None
+        )
 
     @cached_property
     def format(self) -> CallFormat | None:
@@ -51,8 +56,7 @@ class Traits:
     @cached_property
     def thought_field(self) -> str | None:
         """The key of a message under which it finds a thought."""
-        on = dict.fromkeys(SWITCHES, True)
-        return next((key for key in FIELDS if "sample thought" in self._thought(key, on)), None)
+        return next((key for key in FIELDS if self._shows_thought(key)), None)
 
     @cached_property
     def always_thinks(self) -> bool:
@@ -60,8 +64,9 @@ class Traits:
         on, off = (self._sample([_ASKED], tools=None, **dict.fromkeys(SWITCHES, value)) for value in (True, False))
         return self.tags is not None and self.tags.opener in self.template and on == off
 
-    def _thought(self, key: str, switches: dict[str, bool]) -> str:
-        return self._sample([_ASKED, _CALLED | {key: "sample thought"}, _RESULT], **switches)
+    def _shows_thought(self, key: str) -> bool:
+        turns = [_ASKED, _CALLED | {key: "sample thought"}, _RESULT]
+        return "sample thought" in self._sample(turns, **dict.fromkeys(SWITCHES, True))
 
     def _sample(self, messages: list[Any], **variables: Any) -> str:
         """Empty if the template refuses."""

@@ -42,18 +42,17 @@ def encode_chat(
     definitions = [{"type": "function", "function": tool.get("function", tool)} for tool in check_tools(tools) or ()]
     shown = definitions if definitions and tool_choice != "none" else None
     traits = traits_of(tokenizer, with_tools=bool(shown))
-    turns, begun = check_messages(messages), None
+    turns, begun, mid_answer = check_messages(messages), "", False
     if arguments.pop("continue_final_message", False) or continue_final_message:
-        turns, begun = _to_continue(turns, traits.tags)
-        arguments["add_generation_prompt"] = begun is not None
+        turns, begun, mid_answer = _to_continue(turns, traits.tags)
+        arguments["add_generation_prompt"] = not mid_answer
+        thinking = True if begun and thinking is None else thinking
     if thinking is not None:
         arguments |= dict.fromkeys(SWITCHES, thinking)
-    mid_answer = begun is None and turns[-1]["content"].endswith(_CUT)
     defaults = {"add_generation_prompt": True, "documents": None, **tokenizer.special_tokens}
 
     def rendered(values: dict[str, Any], turns: Messages) -> str:
-        turns = _with_tools(turns, values["tools"], traits)
-        return render(traits.template, defaults | values | {"messages": turns})
+        return render(traits.template, defaults | _with_tools(values | {"messages": turns}, traits))
 
     given = arguments | {"messages": turns, "tools": shown}
     repairs = fit(turns, lambda turns: rendered(given, turns), traits, thinking)
@@ -63,11 +62,11 @@ def encode_chat(
         """The messages' own text has been made literal by now, so only the tags that are added here become tokens."""
         variables, thought = values
         text = rendered(variables, repaired(variables["messages"], repairs))
-        text, stage = _ending(text, traits, thinking, thought) if not mid_answer else (text.rpartition(_CUT)[0], None)
+        text, stage = (text.rpartition(_CUT)[0], None) if mid_answer else _ending(text, traits, thinking, thought)
         stages.append(stage)
         return text
 
-    ids = tokenizer.encode_rendered(traits.template, [given, begun or ""], prompt)
+    ids = tokenizer.encode_rendered(traits.template, [given, begun], prompt)
     return ChatPrompt(ids, stages[0], mid_answer or bool(begun))
 
 
@@ -91,23 +90,26 @@ def _arguments(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(plain(given, "A template argument"))
 
 
-def _to_continue(turns: Messages, tags: Thinking | None) -> tuple[Messages, str | None]:
-    """The turns to render and, if the last one has not reached its answer, as much as there is of its thought."""
+def _to_continue(turns: Messages, tags: Thinking | None) -> tuple[Messages, str, bool]:
+    """The turns to render, as much as there is of an unfinished thought, and whether the answer has begun."""
     *earlier, last = turns
     if last["role"] != "assistant" or "tool_calls" in last or not earlier:
         reason = "continue_final_message needs the last message to be the assistant's reply, without tool_calls."
         raise OptionError(reason, "continue_final_message")
     text = last["content"]
     if tags and text.lstrip().startswith(tags.opener) and tags.closer not in text:
-        return earlier, text.partition(tags.opener)[2].lstrip()
+        return earlier, text.partition(tags.opener)[2].lstrip(), False
     if not text:
-        return earlier, last.get("reasoning_content", "") if tags else ""
-    return [*earlier, last | {"content": text + _CUT}], None
+        return earlier, last.get("reasoning_content", ""), False
+    return [*earlier, last | {"content": text + _CUT}], "", True
 
 
 def _ending(text: str, traits: Traits, thinking: bool | None, begun: str) -> tuple[str, Thinking | None]:
     """A rendered prompt with the start of a thought, or with an empty one if the template cannot turn thinking off."""
     stage = after_prompt(traits.tags, text)
+    if stage is None and begun:
+        reason = "The last message is an unfinished thought, but this model does not think, or thinking is off."
+        raise OptionError(f"{reason} Remove that message.", "continue_final_message")
     if stage is None:
         return text, None
     if thinking is False and (stage.stage == "opened" or traits.always_thinks):
@@ -115,14 +117,17 @@ def _ending(text: str, traits: Traits, thinking: bool | None, begun: str) -> tup
     return (text + opening(stage) + begun, replace(stage, stage="begun")) if begun else (text, stage)
 
 
-def _with_tools(turns: Messages, tools: list[Any] | None, traits: Traits) -> Messages:
-    """Some templates take the tools as text in the system message."""
-    if not tools or traits.reads_tools:
-        return turns
+def _with_tools(variables: dict[str, Any], traits: Traits) -> dict[str, Any]:
+    """The tools go where the template looks for them, which for some is the system message."""
+    tools, turns = variables["tools"], variables["messages"]
+    if not tools:
+        return variables
+    if traits.tools_variable:
+        return variables | {traits.tools_variable: tools}
     if not (traits.format and traits.format.listing):
         raise PromptError(
             "This model's chat template does not use tools, so the model would never see them. "
             "Leave tools out, or use a model or a chat_template that supports them."
         )
     first, *rest = turns if turns[0]["role"] == "system" else [{"role": "system", "content": _SYSTEM}, *turns]
-    return [first | {traits.format.listing: json.dumps(tools, ensure_ascii=False)}, *rest]
+    return variables | {"messages": [first | {traits.format.listing: json.dumps(tools, ensure_ascii=False)}, *rest]}

@@ -9,6 +9,7 @@ SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates t
 FIELDS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold its thought
 
 TAGS = (
+    Thinking("<think>", "</think>", answer=("<response>", "</response>")),  # Granite 3.3
     Thinking("<think>", "</think>"),  # Qwen3, SmolLM3, OLMo 3, DeepSeek-R1 and most others
     Thinking("[THINK]", "[/THINK]"),  # Ministral 3
     Thinking("<|channel>thought\n", "<channel|>"),  # Gemma 4
@@ -18,7 +19,8 @@ TAGS = (
 
 def thought_tags(template: str) -> Thinking | None:
     """Those that a template mentions. Without any, its model does not think."""
-    return next((tags for tags in TAGS if tags.opener in template or tags.closer in template), None)
+    mentioned = (tags for tags in TAGS if tags.opener in template or tags.closer in template)
+    return next((tags for tags in mentioned if "".join(tags.answer or ()) in template), None)
 
 
 def after_prompt(tags: Thinking | None, prompt: str) -> Thinking | None:

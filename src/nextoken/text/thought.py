@@ -1,5 +1,6 @@
 """The reasoning parser: parts the thought that may open a reply from the answer after it, as the text arrives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +14,7 @@ class Thinking:
     opener: str
     closer: str
     stage: Literal["unopened", "opened", "begun"] = "unopened"
+    answer: tuple[str, str] | None = None  # tags that may be around the answer in its turn
 
 
 def safe_length(text: str, tag: str) -> int:
@@ -28,7 +30,7 @@ class ThoughtParser:
 
     def __init__(self, thinking: Thinking) -> None:
         self._thinking, self._held = thinking, ""
-        self._stage: str = thinking.stage  # then "closed", and last "answer"
+        self._stage: str = thinking.stage  # then "closed", and last "answer" or "wrapped"
 
     @property
     def inside(self) -> bool:
@@ -38,23 +40,34 @@ class ThoughtParser:
         """More of the answer, and more of the thought. With `final`, nothing is held back."""
         text, thought, self._held = self._held + text, "", ""
         if self._stage == "unopened":
-            openers = [lead + self._thinking.opener for lead in LEADS]
-            if opener := next(filter(text.startswith, openers), None):
-                self._stage, text = "opened", text.removeprefix(opener)
-            elif not final and any(opener.startswith(text) for opener in openers):
-                self._held, text = text, ""
-            else:
-                self._stage = "answer"
+            text = self._past([lead + self._thinking.opener for lead in LEADS], text, final, "opened")
         if self._stage == "opened" and (text := text.lstrip()):
             self._stage = "begun"
         if self._stage == "begun":
-            thought, closed, answer = text.partition(self._thinking.closer)
-            if closed:
-                self._stage, thought = "closed", thought.rstrip()
-            elif not final:
-                safe = safe_length(text, self._thinking.closer)
-                thought, self._held = text[:safe], text[safe:]
-            text = answer
+            thought, text = self._before(self._thinking.closer, text, final, "closed")
         if self._stage == "closed" and (text := text.lstrip("\n")):
-            self._stage = "answer"
+            text = self._past(self._thinking.answer[:1] if self._thinking.answer else (), text, final, "wrapped")
+        if self._stage == "wrapped" and self._thinking.answer:
+            text = "".join(self._before(self._thinking.answer[1], text, final, "answer"))
         return text, thought
+
+    def _past(self, tags: Sequence[str], text: str, final: bool, stage: str) -> str:
+        """The text after an opening tag, which starts `stage`. Without one, all the rest is the answer."""
+        if tag := next(filter(text.startswith, tags), None):
+            self._stage = stage
+            return text.removeprefix(tag)
+        if not final and any(tag.startswith(text) for tag in tags):
+            self._held = text
+            return ""
+        self._stage = "answer"
+        return text
+
+    def _before(self, tag: str, text: str, final: bool, stage: str) -> tuple[str, str]:
+        """The text before a closing tag, and that after it, which starts `stage`."""
+        before, closed, after = text.partition(tag)
+        if closed:
+            self._stage = stage
+            return before.rstrip(), after
+        safe = len(text) if final else safe_length(text, tag)
+        self._held = text[safe:]
+        return text[:safe], ""

@@ -1,7 +1,7 @@
 """Tool-call formats: the ways in which models write a call. Each is one entry of `FORMATS`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nextoken.chat.thinking import TAGS
@@ -18,7 +18,8 @@ QWEN_XML = Tags("\n<parameter=$key>", "</parameter>", padded=True)
 class CallFormat:
     """Calls are `opener before CALL between CALL ... after`, and each is `head ARGUMENTS tail`.
 
-    In a head, $name is the function's name and $id a call's id. A model may leave out any line feed.
+    $name is the function's name, $id a call's id, and $labelled an optional JSON pair that gives one. A model may leave
+    out any line feed.
     """
 
     name: str
@@ -34,12 +35,13 @@ class CallFormat:
     listing: str = ""  # the system message's key for the tools, in a template that ignores `tools`
 
     def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
-        calls = self.between.join(self._call(function) + self.tail for function in functions)
+        tail = self.tail.replace("$labelled", "")
+        calls = self.between.join(self._call(function) + tail for function in functions)
         return f"{'' if self.alone else self.opener}{self.before}{calls}{self.after}"
 
     def sample(self, function: Mapping[str, Any]) -> str:
         """What any template of this format makes of one call, up to the end of its arguments."""
-        return self.write([function]).removesuffix(self.tail + self.after)
+        return replace(self, tail="", after="").write([function])
 
     def _call(self, function: Mapping[str, Any]) -> str:
         head = self.head.replace("$id", SAMPLE_ID).replace("$name", function["name"])
@@ -56,7 +58,7 @@ def _each(name: str, opener: str, head: str, tail: str = "", gap: str = "", **ot
 
 def _listed(name: str, opener: str, closer: str = "", head: str = _HEAD, **others: Any) -> CallFormat:
     """The calls are a JSON list."""
-    return CallFormat(name, opener, head, "}", ", ", "[", "]" + closer, **others)
+    return CallFormat(name, opener, head, "$labelled}", ", ", "[", "]" + closer, **others)
 
 
 HERMES = _each("Hermes", "<tool_call>", "\n" + _HEAD, "}\n</tool_call>", "\n", hint="<tool_call>")
@@ -82,6 +84,12 @@ FORMATS = (
         "GLM", "<tool_call>", "$name", "\n</tool_call>", "\n",
         syntax=Tags("\n<arg_key>$key</arg_key>\n<arg_value>", "</arg_value>"),
     ),
+    _each(
+        "Seed-OSS", "<seed:tool_call>", "\n<function=$name>", "\n</function>\n</seed:tool_call>", "\n",
+        syntax=replace(QWEN_XML, padded=False),
+    ),
+    _each("MiniCPM5", '<function name="', '$name">', "</function>", "\n", syntax=Tags('<param name="$key">', "</param>")),
+    _listed("Apriel", "<tool_calls>", "</tool_calls>"),
     _each("Functionary", "<function=", "$name>", "</function>"),
     _listed("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
     _listed("Apertus", "<|tools_prefix|>", "<|tools_suffix|>", '{"$name": '),

@@ -12,7 +12,9 @@ Schema = dict[str, Any]
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 _TRACKED = 64  # a parametric rule has this many bits, so only so many keys can be held to once each
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions"}
-_LOOSE = {"\n": r"/[ \n]{1,2}/?", "$id": "/[A-Za-z0-9]{1,9}/"}
+# What may vary in a format's markup, as regular expressions.
+_LOOSE = {"\n": r"[ \n]{0,2}", "$id": "[A-Za-z0-9]{1,9}", "$labelled": '(?:, "id": "[A-Za-z0-9]{1,9}")?'}
+_PARTS = re.compile(f"({'|'.join(map(re.escape, _LOOSE))})")
 
 
 def literal(text: str) -> str:
@@ -21,13 +23,12 @@ def literal(text: str) -> str:
 
 def markup_rule(text: str) -> str:
     """A format's markup in Lark."""
-    return " ".join(_LOOSE.get(part) or literal(part) for part in re.split(r"(\n|\$id)", text) if part)
+    return " ".join(f"/{_LOOSE[part]}/" if part in _LOOSE else literal(part) for part in _PARTS.split(text) if part)
 
 
 def markup_pattern(text: str) -> str:
     """The same as a regular expression, to read what that rule has let through."""
-    loose = {"\n": r"[ \n]{0,2}", "$id": r"\w+"}
-    return "".join(loose.get(part) or re.escape(part) for part in re.split(r"(\n|\$id)", text))
+    return "".join(_LOOSE.get(part) or re.escape(part) for part in _PARTS.split(text))
 
 
 def type_of(value: Any) -> str:

@@ -13,7 +13,7 @@ from nextoken.chat.tools.rules import Rules, Schema, branches, literal, markup_p
 # Given the text not yet used: how much of it is now used, the JSON for that, and whether the arguments have ended.
 Reader = Callable[[str], tuple[int, str, bool]]
 
-_KEY = r"/[\w.$-]+/"  # one that the schema does not list
+_KEY = r"""[^\s"'<>{}\[\](),:=][^\n"'<>{}\[\](),:=]*"""  # what can be read back where a key has no quotes
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONSTANT_RULES = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 
@@ -30,6 +30,13 @@ class Syntax(Protocol):
 
 def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def _key(key: str | None) -> str:
+    """The rule for a key without quotes. None is one that the schema does not list."""
+    if key is not None and not re.fullmatch(_KEY, key):
+        raise ValueError(f"this model's calls cannot hold the key {key!r:.80}")
+    return r"/[A-Za-z0-9_.$-]+/" if key is None else literal(key)
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,7 @@ class Tags:
         def value(schema: Any) -> str:
             options = branches(schema, rules.root)
             if texts := [option for option in options if option.get("type") == "string"]:
-                others = {option.get("type") for option in options if option is not texts[0]} - {"null"}
-                bounds = {} if others or (len(options) > 1 and texts[0].get("maxLength", 4) < 4) else texts[0]
-                return rules.text(bounds if len(options) == 1 else bounds | {"minLength": 0}, closer)
+                return rules.text(texts[0] if len(options) == 1 else {}, closer)
             return f"{rules.either(map(scalar, options))} {closer}"
 
         def scalar(option: Schema) -> str:
@@ -100,9 +105,7 @@ class Tags:
             return _CONSTANT_RULES.get(option["type"]) or rules.json(option)
 
         def pair(key: str | None, schema: Any) -> str:
-            if key is None:
-                return f"{markup_rule(before)} {_KEY} {markup_rule(after)} {pad} {value(schema)}"
-            return f"{markup_rule(before + key + after)} {pad} {value(schema)}"
+            return f"{markup_rule(before)} {_key(key)} {markup_rule(after)} {pad} {value(schema)}"
 
         return rules.either(rules.members(each, pair, "") for each in branches(rules.root, rules.root))
 
@@ -198,8 +201,7 @@ class Literals:
             return f"({value(each)} {'' if most == 1 else more}){'' if least else '?'}"
 
         def bare(key: str | None, schema: Any) -> str:
-            name = f"{_KEY} {literal(self.assign)}" if key is None else literal(key + self.assign)
-            return f"{name} {value(schema)}"
+            return f"{_key(key)} {literal(self.assign)} {value(schema)}"
 
         def quoted(key: str | None, schema: Any) -> str:
             return f"{value({'type': 'string'} if key is None else {'const': key})} /: ?/ {value(schema)}"
@@ -215,10 +217,9 @@ class Literals:
     def reader(self, schema: Schema) -> Reader:
         quote = re.escape(self.quote)
         string = rf"{quote}(?s:.*?){quote}" if quote else r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+\'"""
-        word = rf"(?!{quote})" * bool(quote) + r"""[^\s"'{}\[\](),:=][^"'{}\[\](),=]*?"""
         pattern = re.compile(
             rf"\s*(?:(?P<string>{string})|(?P<sign>[{{}}\[\](),:])"
-            rf"|(?P<key>{word}){self.assign}|(?P<word>{word})(?=[,)\]}}]))"
+            rf"|(?P<key>{_KEY}){self.assign}|(?P<word>{_KEY})(?=[,)\]}}]))"
         )
         depth = 0
 

@@ -1,7 +1,7 @@
 """`nextoken chat`: answer a message, or hold a conversation."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from nextoken.cli.options.flags import Json
@@ -9,7 +9,7 @@ from nextoken.cli.options.model import ModelOptions
 from nextoken.cli.options.reading import read_lines
 from nextoken.cli.options.reply import ShapeOptions, StoppingOptions
 from nextoken.cli.options.sampling import SamplingOptions
-from nextoken.cli.options.text import MessageOptions
+from nextoken.cli.options.text import Message, MessageOptions
 from nextoken.cli.rendering.reply import show_reply
 from nextoken.cli.rendering.terminal import note
 from nextoken.errors import PromptError
@@ -29,8 +29,11 @@ def chat(
     message = None if source.text is None and source.file is None else source.read()
     model = loader.load()
 
-    def answer(*turns: str) -> str:
-        return show_reply(model.stream_chat(source.messages(*turns), arguments, **options), json).text
+    def answer(text: str, earlier: Sequence[Message] = ()) -> list[Message]:
+        """The two turns that this adds to a conversation."""
+        stream = model.stream_chat(source.messages(text, earlier), arguments, **options, **source.keywords())
+        reply = show_reply(stream, json, source.prefill)
+        return [{"role": "user", "content": text}, reply.message | {"content": (source.prefill or "") + reply.text}]
 
     if message is not None:
         answer(message)
@@ -45,9 +48,9 @@ def chat(
     _converse(_typed_lines() if typed else read_lines(), answer, forgiving=typed)
 
 
-def _converse(lines: Iterator[str], answer: Callable[..., str], forgiving: bool) -> None:
+def _converse(lines: Iterator[str], answer: Callable[[str, list[Message]], list[Message]], forgiving: bool) -> None:
     """Each turn sends the whole conversation; the prefix cache spares the model what it has already read."""
-    turns: list[str] = []
+    turns: list[Message] = []
     for line in lines:
         if line.strip() in ("/exit", "/quit"):
             return
@@ -55,7 +58,7 @@ def _converse(lines: Iterator[str], answer: Callable[..., str], forgiving: bool)
             turns.clear()
         elif line.strip():
             try:
-                turns += [line, answer(*turns, line)]
+                turns += answer(line, turns)
             except (KeyboardInterrupt, PromptError) as error:
                 if not forgiving:
                     raise

@@ -27,6 +27,9 @@ def generate(
     text = source.read()
     model = loader.load()
     if source.chat:
-        show_reply(model.stream_chat(source.messages(text), source.template_arguments(), **options), json)
+        options |= source.keywords()
+        show_reply(
+            model.stream_chat(source.messages(text), source.template_arguments(), **options), json, source.prefill
+        )
     else:
         show_reply(model.stream(text, **options), json)

@@ -8,7 +8,7 @@ from nextoken.sampling.settings import NUMBERS, Number, Sampling
 
 
 def _flag(number: Number) -> Any:
-    default = "" if number.usual is None else f" Default: {number.usual:g}."
+    default = "" if number.usual is None else f" Default: the model's, or {number.usual:g}."
     return Annotated[number.kind | None, option("Sampling", number.help + default)]
 
 

@@ -37,12 +37,12 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
-def note(message: str, style: str = "dim") -> None:
+def note(message: str, style: str = "dim", end: str = "\n") -> None:
     """Say something that is not the result."""
     message = harmless(message)
     if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb":
         message = f"\x1b[{_STYLES[style]}m{message}\x1b[0m"
-    print(message, file=sys.stderr, flush=True)
+    print(message, end=end, file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:
