@@ -71,6 +71,19 @@ def test_only_what_is_needed_is_repaired(prompt):
     assert prompt(NINE_LETTERS, LOOP) == prompt(loop(TURN + CALLS), LOOP)
 
 
+def test_the_system_role_is_kept_where_only_the_users_turns_need_joining(prompt):
+    template = loop(
+        "{% if not loop.first and m.role == loop.previtem.role %}{{ raise_exception('No') }}{% endif %}" + TURN
+    )
+    assert prompt(template, [turn("system", "S"), *user("U"), *user("V")]) == "<system>S<user>U\n\nV"
+
+
+def test_text_that_would_follow_the_results_of_its_calls_is_put_back_in_order(prompt):
+    results = "{% if m.tool_calls and loop.nextitem.role == 'tool' %}{{ loop.nextitem.content }}{% endif %}"
+    template = loop("{% if m.role != 'tool' %}<{{ m.role }}>" + CALLS + results + "{{ m.content }}{% endif %}")
+    assert prompt(template, LOOP) == f"<user>U<assistant>A\n{WRITTEN}<user><tool_response>\nR\n</tool_response>"
+
+
 def test_a_message_that_cannot_reach_the_prompt_is_an_error(prompt):
     with pytest.raises(PromptError, match=r"leaves out messages\[1\], whose role is assistant"):
         prompt(loop("{% if m.role == 'user' %}{{ m.content }}{% endif %}"), LOOP)

@@ -38,7 +38,7 @@ def fit(messages: Messages, render: Callable[[Messages], str], traits: Traits, t
     if not (first := fault([])):
         return always
     repairs: list[Repair] = []
-    for repair in (one_system, short_ids, calls_as_text(traits), results_as_text, system_as_user, alternating):
+    for repair in (one_system, system_as_user, short_ids, calls_as_text(traits), all_as_text(traits), alternating):
         before = repaired(labelled, repairs)
         if repair(before) == before:
             continue
@@ -153,11 +153,17 @@ def results_as_text(messages: Messages) -> Messages:
     return _as_user(_merged(tagged, "\n", ("tool",)), "tool")
 
 
+def all_as_text(traits: Traits) -> Repair:
+    """Calls too, since a template that writes them may expect their results to follow."""
+    return lambda messages: results_as_text(calls_as_text(traits)(messages))
+
+
 def system_as_user(messages: Messages) -> Messages:
-    """For a template that has no place for a system message."""
-    if all(message["role"] != "system" for message in messages):
+    """The system messages open the user's first turn."""
+    messages = one_system(messages)
+    if messages[0]["role"] != "system":
         return messages
-    return _merged(_as_user(messages, "system"), "\n\n", ("user",))
+    return _merged(_as_user(messages[:2], "system"), "\n\n", ("user",)) + messages[2:]
 
 
 def alternating(messages: Messages) -> Messages:

@@ -120,7 +120,8 @@ class LiteralText:
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): _map_text(item, change) for key, item in value.items()}
+        # A key that is a plain name stays, since templates and repairs look values up by it.
+        return {key if key.isidentifier() else change(key): _map_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [_map_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -88,7 +88,9 @@ FORMATS = (
         "Seed-OSS", "<seed:tool_call>", "\n<function=$name>", "\n</function>\n</seed:tool_call>", "\n",
         syntax=replace(QWEN_XML, padded=False),
     ),
-    _each("MiniCPM5", '<function name="', '$name">', "</function>", "\n", syntax=Tags('<param name="$key">', "</param>")),
+    _each(
+        "MiniCPM5", '<function name="', '$name">', "</function>", "\n", syntax=Tags('<param name="$key">', "</param>"),
+    ),
     _listed("Apriel", "<tool_calls>", "</tool_calls>"),
     _each("Functionary", "<function=", "$name>", "</function>"),
     _listed("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),

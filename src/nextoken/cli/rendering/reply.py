@@ -1,4 +1,4 @@
-"""A reply on the terminal: the answer on stdout as it arrives, with its thought before and its speed after on stderr."""
+"""A reply on the terminal: the answer on stdout as it arrives, and its thought and speed on stderr."""
 
 import sys
 import time
