@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from importlib.metadata import version
+from itertools import product
 
 import numpy as np
 
