@@ -45,7 +45,7 @@ def test_a_bad_line_becomes_an_error_row(batch, source, target):
         "Unknown option 'cls'": {"prompt": "a", "cls": 1},
         "context holds": {"prompt": "a" * 3000},
         "logit_bias": {"prompt": "a", "logit_bias": {"9999": 1}},
-        "url": {"url": "/v1/embeddings", "body": {}},
+        "url": {"url": "/v1/moderations", "body": {}},
         "not served": {"url": CHAT, "body": {"model": "other"}},
         "not UTF-8": '{"prompt": "caf\udce9"}',
         "longer than": "x" * (2 * MAX_LINE + 5),

@@ -23,8 +23,8 @@ class Job:
     load: Json = field(default_factory=dict)  # options of `nextoken.load`
     defaults: Json = field(default_factory=dict)  # options for the short forms
     name: str | None = None  # what `model` says in OpenAI's form
-    truncate: bool = False  # the default for the short forms that embed and rerank
     fingerprint: str = ""  # the back end, and a digest of the model's contents; `pinned` fills it in
+    truncate: bool = False  # the default for the short forms that embed and rerank
 
     def pinned(self) -> Self:
         """The job, tied to the model that its source names now."""

@@ -139,7 +139,7 @@ def _start_retrieval(pending: _Pending, model: Model, given: Json) -> None:
 
 
 def _reply_fields(reply: Reply) -> Json:
-    names = ("text", "ids", "finish_reason", "stopped_by", "seed", "prompt_tokens")
+    names = ("text", "reasoning", "ids", "finish_reason", "stopped_by", "seed", "prompt_tokens")
     return {name: getattr(reply, name) for name in names} | {"tool_calls": list(map(asdict, reply.tool_calls))}
 
 

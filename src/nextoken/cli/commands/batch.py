@@ -48,7 +48,9 @@ def batch(
     whole_number("max_tokens", stopping.max_tokens or 0, 0)
     check_stops(stopping.keywords()["stop"])
     total, started = count_lines(source), time.perf_counter()
-    job = Job(loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name, truncate).pinned()
+    job = Job(
+        loader.model, loader.keywords(), stopping.keywords() | sampling.keywords(), name, truncate=truncate
+    ).pinned()
     with output.opened(target, job) as out:
         lines = out.resume(mark_repeats(read_lines(source)))
         if first := next(lines, None):
