@@ -19,7 +19,7 @@ from nextoken.backends.cpu.kernels.isa import Isa
 from nextoken.backends.cpu.kernels.jit import Kernel
 from nextoken.backends.cpu.kernels.vector import LANES
 from nextoken.backends.cpu.kv_cache import KvCache
-from nextoken.backends.cpu.layouts import PANEL, Dense, Quantized
+from nextoken.backends.cpu.layouts import PANEL, Dense
 from nextoken.backends.cpu.runtime.thread_pool import ThreadPool
 from nextoken.backends.cpu.weights.packing import pack_dense
 from nextoken.backends.cpu.weights.store import Matrix, Store
@@ -90,7 +90,7 @@ class HeadKernels:
         heads, width = op.shape
         form, size = matrix.form, matrix.panels.shape[1]
         inputs = _by_head(x, matmul.input_stride(Dense("float32"), matrix.width))
-        if isinstance(form, Quantized):
+        if form.activations:
             codes = np.empty((heads * len(x), matmul.input_stride(form, matrix.width)), np.uint8)
             scales = Fixed(matrix.channel_scales.ctypes.data)
             arguments: tuple[Argument, ...] = *_rows(codes), *_rows(inputs.reshape(len(codes), inputs.shape[2])), scales
