@@ -1,11 +1,13 @@
 """Adapters that peft makes, against what peft computes with them."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
+from support.cli import run_cli
 from support.gguf_files import Type, write_gguf
 from support.tiny import assert_close, assert_same_model, edit_json, in_float64, logits_of, random_ids, write_tiny
 
@@ -176,6 +178,17 @@ def test_an_adapter_is_part_of_the_identity(adapted, adapter):
     assert open_checkpoint(adapter).identity != identity
     with pytest.raises(nextoken.NextokenError):
         nextoken.load(adapted[0]).why(nextoken.load(adapter).trace(IDS))
+
+
+def test_commands_and_batch_jobs_apply_it(adapted, capsys, tmp_path):
+    options = "-m", adapted[0], "--adapter", adapted[1], "--max-tokens", "8"
+    expected = nextoken.load(adapted[0], adapter=adapted[1]).generate("Hello", max_tokens=8)
+    assert expected.ids != nextoken.load(adapted[0]).generate("Hello", max_tokens=8).ids
+    assert json.loads(run_cli(capsys, "generate", "Hello", "--json", *options).out)["ids"] == expected.ids
+    (rows := tmp_path / "in.jsonl").write_text('{"prompt": "Hello"}\n')
+    run_cli(capsys, "batch", rows, answers := tmp_path / "out.jsonl", *options)
+    assert json.loads(answers.read_text("utf-8"))["ids"] == expected.ids
+    assert "model" in run_cli(capsys, "batch", rows, answers, *options[:2], *options[4:]).err  # it does not resume
 
 
 def test_an_adapter_brings_its_template_and_its_tokenizer(adapted, adapter):
