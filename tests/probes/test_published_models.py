@@ -122,20 +122,31 @@ def test_patches_match_hooks_in_transformers(pair):
     assert np.abs(log_softmax(model.predict(ids).logits) - wanted[0]).max() > 0.5
 
 
-def test_every_tap_and_weight_matches_transformer_lens(published):
+@pytest.fixture(scope="module")
+def bridge():
     bridge = pytest.importorskip("transformer_lens.model_bridge").TransformerBridge.boot_transformers(
         GPT2, device="cpu"
     )
     bridge.enable_compatibility_mode(no_processing=True)
+    return bridge
+
+
+def use_head_inputs(bridge, split, shared):
+    """It has one kind at a time."""
+    bridge.set_use_attn_in(False)
+    bridge.set_use_split_qkv_input(split)
+    if shared:
+        bridge.set_use_attn_in(True)
+
+
+def test_every_tap_and_weight_matches_transformer_lens(published, bridge):
     bridge.set_use_attn_result(True)
     model = published(GPT2)
     trace = model.trace(PROMPT)
     bridge.set_use_hook_mlp_in(True)
     cache = {}
-    for split, shared in ((True, False), (False, True), (False, False)):  # it has one kind of head input at a time
-        bridge.set_use_attn_in(False)
-        bridge.set_use_split_qkv_input(split)
-        bridge.set_use_attn_in(shared)
+    for split, shared in ((True, False), (False, True), (False, False)):
+        use_head_inputs(bridge, split, shared)
         with torch.no_grad():
             cache |= bridge.run_with_cache(torch.tensor([trace.ids]))[1]
     assert tuple(trace) == model.hooks
@@ -146,6 +157,28 @@ def test_every_tap_and_weight_matches_transformer_lens(published):
             lambda at, key: at[int(key)] if key.isdigit() else getattr(at, key), name.split("."), bridge
         )
         assert np.array_equal(weight, theirs.detach().numpy()), name
+
+
+def test_patched_head_inputs_match_transformer_lens(published, bridge):
+    model, vector = published(GPT2), np.random.default_rng(0).normal(size=(12, 768)).astype(np.float32)
+    ids, plain = model.encode(PROMPT), model.logits(PROMPT)
+    bridge.set_use_hook_mlp_in(True)
+    for kind in ("attn_in", "q_input", "k_input", "v_input", "mlp_in"):
+        use_head_inputs(bridge, kind.endswith("input"), kind == "attn_in")
+        name, added = f"blocks.5.hook_{kind}", vector[0] if kind == "mlp_in" else vector
+        hooks = [(name, lambda value, hook, added=added: value + torch.from_numpy(added))]
+        with torch.no_grad():
+            theirs = bridge.run_with_hooks(torch.tensor([ids]), fwd_hooks=hooks)[0].numpy()
+        assert_near(model.logits(ids, {name: nextoken.steer(added)}), theirs, 2e-5, name)
+        assert np.abs(theirs - plain).max() > 0.1
+
+
+def test_the_ioi_example_finds_the_circuit(published, monkeypatch, capsys):
+    monkeypatch.setattr(nextoken, "load", published, raising=False)
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "ioi_circuit.py")["main"](6)
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
+    assert all(f" {head} " in lines["Name"] for head in ("9.9", "9.6"))
+    assert all(f" {head} " in lines["S-inhibition"] for head in ("7.3", "7.9", "8.6", "8.10"))
 
 
 def test_gpt2_tells_the_known_story(published):
