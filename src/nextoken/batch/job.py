@@ -52,9 +52,10 @@ class Job:
         if backend in ("auto", "cpu"):
             from nextoken.backends.cpu.kernels.isa import choose
 
-            # Instruction sets round alike, but for the one without fused multiply-add, and in calibrating q4.
-            isa = choose()
-            backend = f"cpu-{isa.name}" if isa.plain or self.load.get("precision") == "q4" else "cpu"
+            # Instruction sets round alike, but without fused multiply-add, in calibrating q4 and in bfloat16 products.
+            isa, precision = choose(), self.load.get("precision")
+            own = isa.plain or precision == "q4" or (precision == "bf16" and isa.bfloat16)
+            backend = f"cpu-{isa.name}" if own else "cpu"
         return f"{backend}-{checkpoint.identity}"
 
     @cached_property
