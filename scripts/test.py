@@ -15,17 +15,18 @@ def run(*command):
         sys.exit(status)
 
 
-def install_chromium():
-    """The explorer's tests drive a real browser: Debian's where that can be installed, else Playwright's."""
-    if os.environ.get("NEXTOKEN_CHROMIUM") or any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))):
-        return
-    print("Installing Chromium for the explorer's tests.", flush=True)
-    if sys.platform == "linux" and os.geteuid() == 0 and "\nID=debian\n" in Path("/etc/os-release").read_text():
+def install_browsers():
+    """The explorer's tests drive real browsers: Debian's where those can be installed, else Playwright's Chromium."""
+    chromium = os.environ.get("NEXTOKEN_CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
+    browsers = {"chromium": chromium, "firefox-esr": ("firefox-esr", "firefox")}
+    missing = [package for package, programs in browsers.items() if not any(map(shutil.which, programs))]
+    debian = sys.platform == "linux" and os.geteuid() == 0 and "\nID=debian\n" in Path("/etc/os-release").read_text()
+    if missing and debian:
+        print(f"Installing {' and '.join(missing)} for the explorer's tests.", flush=True)
         subprocess.call(["apt-get", "update", "-qq"])  # one unreachable source is no reason to stop
-        run(
-            "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-yqq", "--no-install-recommends", "chromium"
-        )
-    else:
+        run("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-yqq", "--no-install-recommends", *missing)
+    elif "chromium" in missing:
+        print("Installing Chromium for the explorer's tests.", flush=True)
         run(PYTHON, "-m", "playwright", "install", "chromium")
 
 
@@ -34,5 +35,5 @@ if __name__ == "__main__":
         run(sys.executable, "-m", "venv", ".venv")
     print("Installing nextoken and its test dependencies into .venv.", flush=True)
     run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", ".[test]")
-    install_chromium()
+    install_browsers()
     run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *sys.argv[1:])
