@@ -5,7 +5,7 @@ import nextoken
 PROMPT, ANSWER = "Explain RAG", "RAG is a retrieval method"
 LEARNING_RATE = 0.1
 
-model = nextoken.load("toy")
+model = nextoken.load("toy", backend="reference")
 print(f"At first it says: {model.generate(PROMPT, max_tokens=8).text.strip()}")
 
 for step in range(1, 501):

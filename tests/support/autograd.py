@@ -45,9 +45,7 @@ def weight_gradients(original, texts, source, folder):
     source.tokenizer.inner.save(str(folder / "tokenizer.json"))
     saved = open_checkpoint(folder)
     stored = saved.weights.tensors
-    return loss.item(), {
-        name: view.arranged(stored[view.stored].floats()) / view.factor for name, view in views(saved)
-    }
+    return loss.item(), {name: view.arranged(stored[view.stored].floats()) / view.factor for name, view in views(saved)}
 
 
 def hook_gradients(model, ids, token, other, names, patches=None):

@@ -80,7 +80,7 @@ def evaluate_backward(
             mirror = np.where(np.arange(op.shape[-1]) < len(op.rotary.frequencies), np.float32(-1), 1)
             y = mirror * run(ops.Rotate("", (), op.shape, op.rotary), mirror * dy)
         case back.AttendBackward():
-            q, place = inputs[2], ("", (), (), op.layer, op.attention)
+            q, place = inputs[1], ("", (), (), op.layer, op.attention)
             scores = run(ops.Scores(*place), q)
             pattern = run(ops.Softmax("", (), ()), scores)
             d_scores = run(back.SoftmaxBackward("", (), ()), run(back.MixBackward(*place, "pattern"), dy), pattern)

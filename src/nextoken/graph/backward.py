@@ -99,7 +99,7 @@ class _Tape:
             case ops.Attend(attention=spec):
                 firsts = 0, spec.heads, spec.heads + spec.kv_heads
                 whole = spec.heads + 2 * spec.kv_heads, spec.head_width
-                heads = self.record(back.AttendBackward("", (dy, op.name, *inputs), whole, op.layer, spec))
+                heads = self.record(back.AttendBackward("", (dy, *inputs), whole, op.layer, spec))
                 term = back.SomeHeads("", (heads,), shape, firsts[index])
             case ops.Pick():
                 term = back.PickBackward("", (dy,), shape)

@@ -62,7 +62,7 @@ class RotateBackward(BackwardOp):
 
 @dataclass(frozen=True)
 class AttendBackward(BackwardOp, CacheOp):
-    """(dy, y, queries, cached keys, cached values): the gradients of the query, key and value heads, in that order."""
+    """(dy, queries, cached keys, cached values): the gradients of the query, key and value heads, in that order."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from nextoken.engine.scheduler import MAX_OBSERVED
 from nextoken.engine.stream import replies
 from nextoken.graph.backward_ops import GRADIENT, Metric
 from nextoken.probes.gradients import (
-    SMALL,
     Backward,
     backward_request,
     require_backward,
@@ -49,9 +48,9 @@ def estimate_patching(
     """Each run is (prompt, source of the same length, token, other). `names` has one value for each layer."""
     require_backward(checkpoint, engine)
     heads = max(prod(engine.editor.row_shape(name, 1)[:-1]) for name in names)
-    for batch, held in _batches(engine, (_pair(checkpoint, names, *run) for run in runs)):
-        longest = max((request for request, _ in batch), key=lambda request: len(request.prompt) - request.taps_from)
-        require_memory(engine, longest, "Shorten the prompts.", memory_limit, len(batch), held)
+    for batch in _batches(engine, (_pair(checkpoint, names, *run) for run in runs)):
+        longest = max((request for request, _ in batch), key=_tokens)
+        require_memory(engine, longest, "Shorten the prompts.", memory_limit, len(batch))
         estimates, sources = [], []
         for base, (_, source) in zip(run_backward(engine, (request for request, _ in batch)), batch, strict=True):
             effects = np.zeros((len(names), len(source.prompt), heads), np.float32)
@@ -73,20 +72,22 @@ def _pair(
     )
 
 
-def _batches(engine: Engine, pairs: Iterable[Pair]) -> Iterator[tuple[list[Pair], int]]:
-    """Pairs that can run together, and the bytes of values and gradients kept until their sources have run."""
-    batch, held = list[Pair](), 0
-    for request, source in pairs:
-        positions = len(source.prompt)
-        row = sum(prod(engine.editor.row_shape(name, positions)) for name in source.taps)
-        size = 2 * 4 * row * (positions - source.taps_from)
-        if batch and (len(batch) == MAX_OBSERVED or held + size > SMALL):
-            yield batch, held
-            batch, held = [], 0
-        batch.append((request, source))
-        held += size
+def _batches(engine: Engine, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    """As many pairs as fill one step."""
+    batch, tokens = list[Pair](), 0
+    for pair in pairs:
+        count = _tokens(pair[0])
+        if batch and (len(batch) == MAX_OBSERVED or tokens + count > engine.backend.chunk):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(pair)
+        tokens += count
     if batch:
-        yield batch, held
+        yield batch
+
+
+def _tokens(request: Request) -> int:
+    return len(request.prompt) - request.taps_from
 
 
 def _weigh(estimate: Estimate, base: Backward, start: int, taps: dict[str, Floats]) -> None:

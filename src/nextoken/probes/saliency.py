@@ -1,9 +1,9 @@
 """Integrated gradients: which prompt tokens mattered to a prediction.
 
 Every token's embedding moves along a straight line, from a baseline to its own. A token's part is the metric's gradient
-along its line, integrated, and averaged over a few baselines. Each is seeded Gaussian noise, with the mean and deviation
-of the vocabulary's embeddings. Simpler ones fail on Llama-like models: at zero the gradients overflow, and where all
-tokens are alike the metric is so rough that it takes a thousand runs to integrate.
+along its line, integrated, and averaged over a few baselines. Each is seeded Gaussian noise, with the mean and
+deviation of the vocabulary's embeddings. Simpler ones fail on Llama-like models: at zero the gradients overflow, and
+where all tokens are alike the metric is so rough that it takes a thousand runs to integrate.
 
 The exact parts add up to the change in the metric, over any stretch of the path. So each stretch's error is known, and
 Simpson's rule halves the worst stretches until the errors are small.

@@ -8,7 +8,7 @@ from nextoken.backends.cpu.kernels.attention_backward import attend_backward
 from nextoken.backends.cpu.layouts import Dense
 from nextoken.graph import backward_ops as back
 
-TILE_ROWS = 192  # tokens that share the work of transposing a block of a weight
+TILE_ROWS = 256  # tokens that share the work of transposing a block of a weight
 
 
 def lower_backward(builder: Builder, op: back.BackwardOp) -> None:
@@ -38,7 +38,7 @@ def lower_backward(builder: Builder, op: back.BackwardOp) -> None:
         case back.AttendBackward(attention=spec):
             out = builder.result(op)
             arguments = (
-                *(Use(buffer, "whole") for buffer in (out, *(builder.buffers[name] for name in op.inputs[:3]))),
+                *(Use(buffer, "whole") for buffer in (out, *(builder.buffers[name] for name in op.inputs[:2]))),
                 *(builder.workspace, Use(builder.tables.sequences, "pointer"), builder.tokens, *builder.pages(op)),
                 *(spec.kv_heads, spec.window or NO_WINDOW, float(spec.scale)),
             )

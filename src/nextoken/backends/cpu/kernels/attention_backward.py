@@ -2,7 +2,7 @@
 
 With P the pattern and dZ the gradient of the result Z:
 
-    dS = P ∘ (dZ · Vᵀ − rowsum(dZ ∘ Z))        dQ = dS · K        dK = dSᵀ · Q        dV = Pᵀ · dZ
+    dP = dZ · Vᵀ      dS = P ∘ (dP − rowsum(P ∘ dP))      dQ = dS · K      dK = dSᵀ · Q      dV = Pᵀ · dZ
 """
 
 from collections.abc import Callable, Iterator
@@ -54,7 +54,7 @@ def _matmul(head: HeadCache, left_width: int, width: int) -> Callable[[Rows, Row
 @kernel
 def attend_backward(tile: Tile, head: HeadCache, group: int, cap: float | None) -> None:
     """The tile's row is a sequence; its column is a key/value head, shared by `group` queries."""
-    out, all_dz, all_z, all_q, workspace = (tile.buffer() for _ in range(5))
+    out, all_dz, all_q, workspace = (tile.buffer() for _ in range(4))
     sequence = Record(tile.pointer().at(tile.row * (8 * len(SEQUENCE_FIELDS))), SEQUENCE_FIELDS)
     owner, pages = token(tile.pointer(), sequence["token"]), Pages(tile, head)
     kv_heads, window, scale = tile.integer(), tile.integer(), tile.number()
@@ -88,27 +88,27 @@ def attend_backward(tile: Tile, head: HeadCache, group: int, cap: float | None) 
 
     with loop(kv_head * group, (kv_head + 1) * group) as query_head, loop(start, stop, PAGE) as first:
         count = minimum(stop - first, PAGE)
-        peak, total, dz_z = (notes.across(i * VECTOR) for i in range(3))  # each row's, in every lane
+        peak, total, weighted = (notes.across(i * VECTOR) for i in range(3))  # each row's, in every lane
         with loop(0, count) as row:
             clear(first + row, query_head)
-            own_q, own_dz, own_z = (
-                [load_lanes(place(rows, first + row, query_head).at(at), lanes) for at, lanes in parts]
-                for rows in (all_q, all_dz, all_z)
-            )
-            for (at, _), a, b in zip(parts, own_q, own_dz, strict=True):
-                q[row].at(at).store(a)
-                dz[row].at(at).store(b)
+            for at, lanes in parts:
+                for block, whole in ((q, all_q), (dz, all_dz)):
+                    block[row].at(at).store(load_lanes(place(whole, first + row, query_head).at(at), lanes))
             peak[row].store(floats(EMPTY_MAX))
             total[row].store(floats(0))
-            dz_z[row].store(sum_lanes([a * b for a, b in zip(own_dz, own_z, strict=True)]))
+            weighted[row].store(floats(0))
 
         @contextmanager
-        def each_page() -> Iterator[tuple[Value, Rows]]:
-            """Loop over the pages that these queries see: (first position, keys), with q · k in `pattern`."""
+        def each_page() -> Iterator[tuple[Value, Value, Rows]]:
+            """Loop over (first position, positions, keys), with Q · Kᵀ in `pattern` and dP in `d_scores`."""
             with loop(maximum(first + 1 - window, 0) // PAGE * PAGE, first + count, PAGE) as base:
                 keys_turned = Rows(pages.block(owner, base // PAGE, kv_head, 0), integer(4 * PAGE))
                 over_width(pattern, q, keys_turned, count, head.width)
-                yield base, keys_turned
+                filled = minimum(first + count - base, PAGE)
+                values = Rows(pages.block(owner, base // PAGE, kv_head, 1), integer(4 * head.padded))
+                _transpose(values, filled, head.padded, values_turned)
+                over_width(d_scores, dz, values_turned, count, head.width)
+                yield base, filled, keys_turned
 
         def scores(row: Value, base: Value) -> list[Value]:
             """One row's, for exp2."""
@@ -119,26 +119,27 @@ def attend_backward(tile: Tile, head: HeadCache, group: int, cap: float | None) 
                 found.append(select(seen, (tanh(score * (1 / cap)) * cap if cap else score) * LOG2_E, MASKED))
             return found
 
-        with each_page() as (base, _), loop(0, count) as row:
+        with each_page() as (base, _, _), loop(0, count) as row:
             own, top = scores(row, base), peak[row].load()
             for score in own:
                 top = maximum(top, score)
             top = reduce_lanes(top, maximum)
-            added = sum_lanes([exp2(score - top, negative=True) for score in own])
-            total[row].store(fma(total[row].load(), exp2(peak[row].load() - top, negative=True), added))
+            weights, old = [exp2(score - top, negative=True) for score in own], exp2(peak[row].load() - top)
+            terms = [
+                select(score.equals(MASKED), floats(0), weight * d_scores[row].at(i * VECTOR).load())
+                for i, (score, weight) in enumerate(zip(own, weights, strict=True))
+            ]
+            for running, added in ((total, weights), (weighted, terms)):
+                running[row].store(fma(running[row].load(), old, sum_lanes(added)))
             peak[row].store(top)
 
-        with each_page() as (base, keys_turned):
-            filled = minimum(first + count - base, PAGE)
-            values = Rows(pages.block(owner, base // PAGE, kv_head, 1), integer(4 * head.padded))
+        with each_page() as (base, filled, keys_turned):
             _transpose(keys_turned, head.padded, filled, keys)
-            _transpose(values, filled, head.padded, values_turned)
-            over_width(d_scores, dz, values_turned, count, head.width)
             with loop(0, count) as row:
-                share = 1.0 / total[row].load()
+                share, row_sum = 1.0 / total[row].load(), weighted[row].load() / total[row].load()
                 for at, score in zip(range(0, 4 * PAGE, VECTOR), scores(row, base), strict=True):
                     weight = exp2(score - peak[row].load(), negative=True) * share
-                    gradient = weight * (d_scores[row].at(at).load() - dz_z[row].load()) * scale
+                    gradient = weight * (d_scores[row].at(at).load() - row_sum) * scale
                     if cap:
                         gradient = gradient * (1.0 - score * score * (cap * LOG2_E) ** -2)
                     pattern[row].at(at).store(weight)

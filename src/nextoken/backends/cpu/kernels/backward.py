@@ -10,7 +10,7 @@ from nextoken.backends.cpu.kernels.calling import Rows, Tile, kernel
 from nextoken.backends.cpu.kernels.norms import along, centred, mean, runs
 from nextoken.backends.cpu.kernels.panels import dense_weights
 from nextoken.backends.cpu.kernels.pointwise import ACTIVATIONS, normal_cdf
-from nextoken.backends.cpu.kernels.vector import F32, LANES, Operand, Value, integer, isa, loop, select
+from nextoken.backends.cpu.kernels.vector import F32, LANES, Operand, Value, integer, isa, loop, scratch, select
 from nextoken.backends.cpu.layouts import PANEL, Dense, HeadCache, row_stride
 
 BLOCK = 4 * PANEL  # a matmul takes its weight a square of this side at a time
@@ -38,8 +38,9 @@ def store_transposed(rows: Sequence[Value], target: Rows) -> None:
 def linear_backward(tile: Tile, form: Dense, outputs: int, inputs: int) -> None:
     """dy · weight, from the forward pass's panels. Each block is transposed when it is needed, so no copy is kept."""
     out, dy, panels, block = tile.buffer(), tile.buffer(), tile.pointer(), tile.buffer().start
-    matmul = block_matmul(HeadCache(PANEL, False), row_stride(4 * outputs), PANEL, row_stride(4 * inputs), True)
+    matmul = block_matmul(HeadCache(PANEL, False), row_stride(4 * outputs), PANEL, 4 * PANEL, False)
     tile_rows = isa().attention_tile[0]
+    sums = scratch(4 * PANEL * tile_rows)
 
     def weights(output: Value, input: Value) -> Value:
         """One input's weights in the panel that starts at `output`."""
@@ -59,7 +60,12 @@ def linear_backward(tile: Tile, form: Dense, outputs: int, inputs: int) -> None:
         upcoming = weights(first + BLOCK + column, tile.column)
         with loop(0, tile.rows, tile_rows) as row:
             count, ahead = minimum(tile.rows - row, tile_rows), select(row + tile_rows < tile.rows, block, upcoming)
-            matmul(count, dy[row].at(first * 4), block, steps, out[row].at(column * 4), ahead)
+            matmul(count, dy[row].at(first * 4), block, steps, sums, ahead)
+            # Each block is summed apart: over a whole vocabulary, one running sum would drop the unlikely tokens.
+            with loop(0, count) as r:
+                for at in (0, 4 * LANES):
+                    target = out[row + r].at(column * 4 + at)
+                    target.store(target.load() + sums.at(r * (4 * PANEL) + at).load())
 
 
 def _gated_slope(x: Value, u: Value, u_slope: Operand) -> Value:
