@@ -1,4 +1,4 @@
-"""Draft models for speculative decoding: a 5-bit copy of an unquantized model that shares its cache, or a smaller model."""
+"""Draft models for speculative decoding: a 5-bit copy of the model that shares its cache, or a smaller model."""
 
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.backends.cpu.backend import CpuBackend

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from operator import add
 
 from nextoken.backends.cpu.kernels.vector import (
-    BF16, F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, Var, const, integer, intrinsic, isa, select,
-    vector,
+    BF16, F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, Var, const, integer, intrinsic, isa,
+    select, vector,
 )  # fmt: skip
 
 LOG2_E = 1 / math.log(2)
@@ -240,7 +240,7 @@ def dot_words(sums: Value, pairs: Value, pair: Value) -> Value:
 
 
 def bfloat_products() -> list[Callable[[Value, Value, Value], Value]]:
-    """Functions of (sums, pairs, pairs) that, in turn, add to each lane the products of its two bfloat16 with the others.
+    """Functions of (sums, pairs, pairs) that, in turn, add each lane's dot product of two bfloat16 pairs to its sum.
 
     Without an instruction for it they are two multiply-adds, in that instruction's order. A tile that finishes one
     before it starts the other needs fewer registers.
