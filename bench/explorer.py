@@ -1,4 +1,4 @@
-"""Time the explorer as its reader meets it, in Chromium: opening, a slider, a step, and the size of its files."""
+"""Time the explorer as its reader meets it, in Chromium: opening, a slider, a step, training, and its size."""
 
 import argparse
 import time
@@ -71,6 +71,8 @@ def interactions(page: Page, rounds: int) -> dict[str, list[float]]:
     for stage, sight in STAGES.items():
         settle(page, stage)
         times[f"a step, with {sight} in sight"] = [page.evaluate(TIMED, [".primary", None]) for _ in range(rounds)]
+    settle(page, "training")
+    times["a training step"] = [page.evaluate(TIMED, ["#training .train", None]) for _ in range(rounds)]
     return times
 
 

@@ -16,6 +16,9 @@ KINDS = {
     "gemma3_text": ({"sliding_window": 3, "head_dim": 16}, "sees only the last 3 tokens"),
     "lfm2": ({"full_attn_idxs": [1], "block_multiple_of": 12}, "It uses a short convolution"),
     "qwen3_5_text": ({"layer_types": ["linear_attention", "full_attention"], "head_dim": 24, **DELTA}, "gated delta"),
+    "granite": ({"logits_scaling": 8.0}, "multiplies every sum by 0.125."),
+    "gemma2": ({"head_dim": 16, "final_logit_softcapping": 2.5}, "2.5 × tanh(score ÷ 2.5)"),
+    "olmo2": ({}, "normalises what comes out of each half"),
 }
 
 

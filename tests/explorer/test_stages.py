@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from support.explorer import COFFEE, assert_shown, calculated, served, spelled
 
 import nextoken
-from nextoken.explorer.opening import EXAMPLES
+from nextoken.explorer.opening import EXAMPLES, TOY_EXAMPLES
 from nextoken.explorer.questions import REPLY_TOKENS
 
 BEES, CAT = "What do bees make? Answer in one sentence.", "Translate to English: El gato es negro."
@@ -49,6 +49,10 @@ def test_every_example_ends_by_itself_and_makes_sense(model):
     for example, phrase in zip(EXAMPLES, ("forgot about it", "honey", "The cat is black."), strict=True):
         reply = (model.chat if example.chat else model.generate)(example.text, max_tokens=REPLY_TOKENS)
         assert (reply.stopped_by, phrase in reply.text) == ("end token", True), reply.text
+
+
+def test_the_toys_example_ends_by_itself(toy):
+    assert toy.generate(TOY_EXAMPLES[0].text, max_tokens=REPLY_TOKENS).stopped_by == "end token"
 
 
 def test_a_chat_example_plays_to_its_end(visit, url, model, language):

@@ -34,6 +34,7 @@ def describe(lab: Lab) -> Answer:
         "layout": shape.layout,
         "positions": shape.positions or ("rotary" if rotary else None),
         "logit_scale": shape.logit_scale,
+        "logit_cap": shape.logit_cap,
         "chat": info["chat_template"],
         "words": lab.words,
         "limits": {

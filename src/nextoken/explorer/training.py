@@ -24,7 +24,7 @@ EXAMPLES = {
     "en": Training(text="the cat eats fish\nthe dog eats meat\na cat wants meat\na dog wants fish"),
     "es": Training(text="el gato come pescado\nel perro come carne\nun gato quiere carne\nun perro quiere pescado"),
 }
-NEW_ROWS = 0.03  # the spread of a new word's first weights: small, so that what it learns soon outweighs them
+NEW_ROWS = 0.01  # the spread of a new word's first weights: small, so that what it learns soon outweighs them
 
 Sentences = tuple[tuple[str, ...], ...]
 

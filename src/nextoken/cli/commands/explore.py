@@ -26,6 +26,7 @@ def explore(
     check_exposure(host, api_key)
     with listen.bind(host, port) as listener:
         model = loader.load(no_speculate=True)
+        model.request.prompt([0])  # refuses a model that predicts no tokens
         address = listen.url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         note(f"Exploring {model.name} at {address}/ (Ctrl-C stops it)")
         if not no_browser:  # it starts while the routes are imported; the socket holds its request meanwhile

@@ -112,13 +112,19 @@ export function retry() {
   return state.settings ? inTurn(readPrompt) : open();
 }
 
-export function goTo(at) {
+function goTo(at) {
   state.at = at;
   change({
     position: null,
     rival: null,
     settings: recording && !recordedStep() ? recording.run.settings : state.settings,
   });
+}
+
+/** The reader goes to a node, so the text must not run on from there. */
+export function visit(at) {
+  update({ playing: false });
+  goTo(at);
 }
 
 export function back() {
@@ -171,6 +177,18 @@ export function advance(token) {
   });
 }
 
+/** What a click on a candidate does. The second click of a double click would land on the next step's candidate. */
+export const take = (id) => (event) => {
+  if (event.detail > 1) return;
+  const { nodes, at } = state;
+  update({ playing: false });
+  inTurn(() => nodes === state.nodes && at !== state.at && goTo(at)); // Play may have had a token under way
+  advance(id);
+};
+
+/** A base model would run on to the page's limit, so Play stops at the end of each of its sentences. */
+export const sentenceEnded = () => !state.model.chat && /[.!?]["”]?$/.test(state.nodes[state.at]?.facts.text ?? "");
+
 /** Start or pause playing `what`. `step` says whether there is more. One thing plays at a time. */
 export async function repeat(what, pause, step) {
   const turn = ++player;
@@ -184,7 +202,7 @@ export async function repeat(what, pause, step) {
 export function play() {
   return repeat("tokens", PLAY_MS, async () => {
     await advance();
-    return state.prompt && !stopped();
+    return state.prompt && !stopped() && !sentenceEnded();
   });
 }
 

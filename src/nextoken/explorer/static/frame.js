@@ -9,7 +9,8 @@ import { theme } from "./paint.js";
 import { recording } from "./recorded.js";
 import { currentStage, inSight, reveal, STAGES, section } from "./stages/index.js";
 import { lineTo, ROOT, state, update } from "./state.js";
-import { generated, headsOff, playButton, segmented, visible } from "./widgets.js";
+import { running, visible } from "./text.js";
+import { generated, headsOff, playButton, segmented } from "./widgets.js";
 
 const TAIL = 48; // tokens of the text that the bar holds
 
@@ -17,7 +18,7 @@ export function frame() {
   if (!state.settings) return h("main.waiting", {}, alert() || h("p", {}, t("loading")));
   const { step, stale } = currentStep();
   return [
-    h("aside.rail", {}, identity(), path(step), tools()),
+    h("aside.rail", { class: state.menu && "open" }, identity(), path(step), tools()),
     h(
       ".column",
       {},
@@ -101,12 +102,20 @@ function tools() {
 function sentence(step, stale) {
   if (!state.prompt) return h(".sentence");
   const reply = lineTo(state.at).map((index) => state.nodes[index].facts);
-  const prompt = state.prompt.tokens.slice(-TAIL).map(({ text }) => visible(text));
+  const prompt = running(state.prompt.tokens.slice(-TAIL));
   const next = step?.candidates.find(({ id }) => id === step.chosen);
   const ending = stopped()
     ? h("span.halt", { tip: t(`stop.${stopped()}`, state.model.limits) }, t("stopped"))
-    : next && h("span.next", { class: stale && "pending" }, visible(next.text), h("small", {}, percent(next.prob, 0)));
-  const words = reply.slice(-TAIL).map((facts) => generated(facts));
+    : next &&
+      h(
+        "span.next",
+        { class: stale && "pending" },
+        h("bdi", {}, visible(next.text)),
+        h("small", {}, percent(next.prob, 0)),
+      );
+  const words = running(reply)
+    .map((text, index) => text && generated(reply[index], text))
+    .slice(-TAIL);
   return h(
     ".sentence",
     {},
@@ -122,6 +131,11 @@ function transport() {
     h("button.icon.back", { "aria-label": t("back"), tip: t("back"), disabled: state.at === ROOT, onclick: back }),
     h("button.primary", { disabled: blocked, onclick: () => advance() }, t(recording ? "forward" : "generate")),
     playButton("tokens", blocked, play),
+    h("button.icon.menu", {
+      "aria-label": t("menu.open"),
+      "aria-expanded": state.menu,
+      onclick: () => update({ menu: !state.menu }),
+    }),
   );
 }
 

@@ -2,9 +2,9 @@
 
 import { advance, back, play } from "./actions.js";
 import { reveal, STAGES } from "./stages/index.js";
-import { state } from "./state.js";
+import { state, update } from "./state.js";
 
-const SHORTCUTS = { ArrowRight: advance, ArrowLeft: back, p: play };
+const SHORTCUTS = { ArrowRight: advance, ArrowLeft: back, p: play, P: play };
 
 function rove(event, group) {
   const items = [...group.querySelectorAll("[tabindex]")];
@@ -24,18 +24,28 @@ function shortcut({ key }) {
 }
 
 function onKey(event) {
-  if (event.key === "Escape") showTip(null);
+  if (event.key === "Escape") {
+    showTip(null);
+    update({ menu: false });
+  }
   if (!state.prompt || event.altKey || event.ctrlKey || event.metaKey) return;
   if (event.target.matches("input, textarea, select")) return;
   const group = event.target.closest("[data-roving]");
   if ((group && rove(event, group)) || shortcut(event)) event.preventDefault();
 }
 
+/** Text that ends in an ellipsis is its own tooltip. */
+function isCut(node) {
+  const overflows = node.scrollWidth > node.clientWidth || node.scrollHeight > node.clientHeight;
+  return overflows && getComputedStyle(node).textOverflow === "ellipsis";
+}
+
 function showTip(event) {
   const box = document.getElementById("tip");
   let owner = event?.target;
-  while (owner && !owner.tip) owner = owner.parentElement;
-  const text = typeof owner?.tip === "function" ? "clientX" in event && owner.tip(event) : owner?.tip;
+  while (owner && !owner.tip && !isCut(owner)) owner = owner.parentElement;
+  const text =
+    typeof owner?.tip === "function" ? "clientX" in event && owner.tip(event) : owner?.tip || owner?.textContent;
   box.hidden = !text;
   if (!text) return;
   box.textContent = text;
@@ -46,8 +56,28 @@ function showTip(event) {
   box.style.top = `${y > box.offsetHeight + 20 ? y - box.offsetHeight - 14 : y + 32}px`;
 }
 
+/** Browsers count what lies under the bar as in view. The tooltip waits for the scroll, which would hide it. */
+function onFocus(event) {
+  const { target } = event;
+  if (!target.matches(":focus-visible")) return;
+  if (target.matches("main :not(section, .card)")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+  requestAnimationFrame(() => showTip({ target }));
+}
+
+/** If drawing removes or disables the control that has the focus, the part of the page that held it takes over. */
+export function keepingFocus(draw) {
+  const control = document.activeElement;
+  const holders = [control.closest(".card"), control.closest("section, .dock, .rail")];
+  draw();
+  if (control.isConnected && !control.disabled) return;
+  const holder = holders.find((one) => one?.isConnected);
+  if (holder) Object.assign(holder, { tabIndex: -1 }).focus({ preventScroll: true });
+}
+
 export function listen() {
   addEventListener("keydown", onKey);
-  for (const name of ["pointermove", "pointerdown", "focusin"]) addEventListener(name, showTip);
+  for (const name of ["pointermove", "pointerdown"]) addEventListener(name, showTip);
+  addEventListener("click", (event) => event.detail && showTip(event)); // a tap moves the focus first, which hides it
+  addEventListener("focusin", onFocus);
   for (const name of ["scroll", "focusout"]) addEventListener(name, () => showTip(null), true);
 }

@@ -1,7 +1,7 @@
 import { open } from "./actions.js";
 import { memo, render } from "./dom.js";
 import { frame } from "./frame.js";
-import { listen } from "./input.js";
+import { keepingFocus, listen } from "./input.js";
 import { language, t } from "./language.js";
 import { darkness, theme } from "./paint.js";
 import { observeStages } from "./stages/index.js";
@@ -19,7 +19,7 @@ const dress = memo((lang, shade) => {
 
 watch(() => {
   dress(language(), theme());
-  render(document.getElementById("page"), frame());
+  keepingFocus(() => render(document.getElementById("page"), frame()));
   observeStages();
   clearTimeout(writing);
   writing = setTimeout(writeUrl, URL_MS);

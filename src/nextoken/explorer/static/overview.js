@@ -6,7 +6,8 @@ import { h } from "./dom.js";
 import { number, percent, t } from "./language.js";
 import { reveal } from "./stages/index.js";
 import { pass } from "./state.js";
-import { headsOff, meter, plain, strip, tint, token } from "./widgets.js";
+import { plain } from "./text.js";
+import { headsOff, meter, strip, tint, token } from "./widgets.js";
 
 const RIVALS = 6; // shown beside the chosen token
 

@@ -24,6 +24,7 @@ export const state = {
   guess: null, // which of the training lesson's predictions is on show
   answer: null, // and which token of the context lesson's answer
   playing: false, // or what is playing: "tokens" or "training"
+  menu: false, // on a small screen: whether the rail is pulled down
   saving: false,
   working: 0, // actions that are waiting for the engine
   failure: null,

@@ -4,15 +4,7 @@ import { h } from "./dom.js";
 import { number, percent, say, t } from "./language.js";
 import { paintVector, theme } from "./paint.js";
 import { state } from "./state.js";
-
-const NAMED = { "\n": "↵", "\t": "⇥", "\r": "\\r" };
-
-/** A token's text with its invisible characters written out. */
-export function visible(text) {
-  return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (c) => NAMED[c] ?? `\\u{${c.codePointAt(0).toString(16)}}`);
-}
-
-export const plain = (text) => visible(text).replaceAll(" ", "·");
+import { visible } from "./text.js";
 
 /** A token's text, with a faint dot for each space. */
 export function spelled(text) {
@@ -109,12 +101,12 @@ export function describe(facts) {
 
 /** A token in running text, tinted by a share from 0 to 1. */
 export function word(text, share, props, mark) {
-  const [, space, rest] = visible(text).match(/^( ?)(.+)$/);
+  const [, space, rest] = text.match(/^( ?)(.+)$/s);
   return [space, h("span.word.likely", { ...props, vars: { prob: shade(share) } }, rest, mark)];
 }
 
 /** A generated token in running text: tinted by its probability, and marked when the model did not decide it. */
-export function generated(facts, onclick) {
+export function generated(facts, text, onclick) {
   const mark = facts.decided !== "model" && h("sup", {}, MARKS[facts.decided]);
-  return word(facts.text, facts.prob, { tip: describe(facts), onclick }, mark);
+  return word(text, facts.prob, { tip: describe(facts), onclick }, mark);
 }

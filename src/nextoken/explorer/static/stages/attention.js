@@ -7,7 +7,8 @@ import { h, memo } from "../dom.js";
 import { percent, say, t } from "../language.js";
 import { paintAttention, theme } from "../paint.js";
 import { pass, state, tokens } from "../state.js";
-import { card, note, partAt, plain, roving, scale, spelled, token, word } from "../widgets.js";
+import { plain, visible } from "../text.js";
+import { card, note, partAt, roving, scale, spelled, token, word } from "../widgets.js";
 
 const LABELLED = 20; // up to this many tokens, the map names its rows and columns
 const NUMBERED = 10; // and prints its weights
@@ -50,7 +51,7 @@ function map(all, rows, span) {
     h(
       `.${name}`,
       { "aria-hidden": true },
-      all.map(({ text }) => h("span", {}, h("span", {}, spelled(text)))),
+      all.map(({ text }) => h("span", {}, spelled(text))),
     );
   const tip = (event) => describe(all, rows, span, partAt(event, count, "y"), partAt(event, count));
   const figure = (row, column) => {
@@ -69,7 +70,7 @@ function map(all, rows, span) {
   });
   return h(
     ".map",
-    { class: count <= LABELLED && "labelled", vars: { count } },
+    { class: [count <= LABELLED && "labelled", count <= NUMBERED && "numbered"], vars: { count } },
     count <= LABELLED && [labels("columns"), labels("rows")],
     h(
       ".plot.masked",
@@ -87,7 +88,7 @@ function map(all, rows, span) {
 }
 
 const passage = memo((all, row) => {
-  const weighted = ({ text }, index) => word(text, Math.sqrt(row[index]), { tip: () => percent(row[index]) });
+  const weighted = ({ text }, index) => word(visible(text), Math.sqrt(row[index]), { tip: () => percent(row[index]) });
   return h("p.passage", {}, all.map(weighted));
 });
 
@@ -142,7 +143,7 @@ export function attention() {
       "attention",
       t("attention.title"),
       note(t("attention.note")),
-      h(".pair", {}, h("", {}, left), h(".controls", {}, layerPicker(), right)),
+      h(".pair", {}, h(".scroller", {}, left), h(".controls", {}, layerPicker(), right)),
     );
   if (!heads) return panel(h("p.aside", {}, t("attention.none", { layer: state.layer, kind: t(`mixer.${kind}`) })));
 

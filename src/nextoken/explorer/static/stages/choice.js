@@ -1,12 +1,13 @@
 // 5. From logits to one token. The engine's sampler computes every bar; the sliders only ask it again.
 
-import { advance, canTake, setSampling } from "../actions.js";
+import { canTake, setSampling, take } from "../actions.js";
 import { placesOfDraw, printed } from "../arithmetic.js";
 import { h } from "../dom.js";
 import { number, percent, say, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { state } from "../state.js";
-import { card, meter, more, note, plain, segmented, spelled, token } from "../widgets.js";
+import { plain } from "../text.js";
+import { card, meter, more, note, segmented, spelled, token } from "../widgets.js";
 import { askWhy } from "./why.js";
 
 const SLIDERS = {
@@ -71,11 +72,11 @@ function table(step) {
   const row = (candidate) => {
     const { id, text, logit, score, prob, cut } = candidate;
     const lowered = score !== logit;
-    const take = { disabled: !canTake(id), tip: t("choice.take", { token: plain(text) }), onclick: () => advance(id) };
+    const offer = { disabled: !canTake(id), tip: t("choice.take", { token: plain(text) }), onclick: take(id) };
     return h(
       "tr",
       { class: [id === step.chosen && "chosen", cut && "removed"], "data-id": id },
-      h("th", { scope: "row" }, h("button.token", take, spelled(text))),
+      h("th", { scope: "row" }, h("button.token", offer, spelled(text))),
       h(
         "td.logit",
         {},

@@ -7,7 +7,8 @@ import { h } from "../dom.js";
 import { explain, percent, say, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { state } from "../state.js";
-import { card, meter, more, note, roving, scale, spelled, tint, token, visible } from "../widgets.js";
+import { visible } from "../text.js";
+import { card, meter, more, note, roving, scale, spelled, tint, token } from "../widgets.js";
 
 const MATTERS = 0.1; // the share of a token's probability that a word must account for, to be named
 

@@ -5,7 +5,8 @@ import { h } from "../dom.js";
 import { percent, say, signed, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { state } from "../state.js";
-import { card, largestOf, meter, note, plain, roving, scale, tint, token } from "../widgets.js";
+import { plain } from "../text.js";
+import { card, largestOf, meter, note, roving, scale, tint, token } from "../widgets.js";
 
 const SHOWN = 5;
 

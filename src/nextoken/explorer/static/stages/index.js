@@ -43,6 +43,7 @@ export const inSight = (name) => seen.names.has(name);
 
 export function reveal(name) {
   const target = document.getElementById(name);
+  update({ menu: false });
   target.scrollIntoView();
   target.focus({ preventScroll: true });
 }

@@ -1,24 +1,12 @@
 // 6. Append and repeat: the text so far, and the tree of every branch taken.
 
-import { advance, canTake, change, goTo, stopped } from "../actions.js";
+import { canTake, change, sentenceEnded, stopped, take, visit } from "../actions.js";
 import { h } from "../dom.js";
 import { percent, say, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { alike, base, childrenOf, lineTo, ROOT, state } from "../state.js";
-import {
-  card,
-  describe,
-  generated,
-  MARKS,
-  more,
-  note,
-  roving,
-  scale,
-  showEnd,
-  spelled,
-  token,
-  visible,
-} from "../widgets.js";
+import { running, visible } from "../text.js";
+import { card, describe, generated, MARKS, more, note, roving, scale, showEnd, spelled, token } from "../widgets.js";
 import { why } from "./why.js";
 
 const TAIL = 60; // tokens of the prompt before the reply
@@ -26,8 +14,11 @@ const TAIL = 60; // tokens of the prompt before the reply
 function passage(step) {
   const { tokens } = state.prompt;
   const line = lineTo(state.at);
-  const given = tokens.slice(-TAIL).map(({ text }) => visible(text));
-  const words = line.map((index) => generated(state.nodes[index].facts, () => goTo(index)));
+  const given = running(tokens.slice(-TAIL));
+  const words = line.map((index) => {
+    const { facts } = state.nodes[index];
+    return generated(facts, visible(facts.text), () => visit(index));
+  });
   const split = line.some((index) => /\\x[89a-f]/.test(state.nodes[index].facts.text));
   const deciders = Object.entries(MARKS).map(([who, mark]) =>
     h("span", {}, who === "model" ? t("loop.unmarked") : mark, " ", t(`by.${who}`)),
@@ -35,7 +26,7 @@ function passage(step) {
   const offer = ({ id, text, prob }) =>
     h(
       "button.token",
-      { class: id === step.chosen && "chosen", disabled: !canTake(id), onclick: () => advance(id) },
+      { class: id === step.chosen && "chosen", disabled: !canTake(id), onclick: take(id) },
       spelled(text),
       h("small", {}, percent(prob)),
     );
@@ -49,7 +40,11 @@ function passage(step) {
       words,
     ),
     split && note(t("loop.reads", { text: step.reply })),
-    h("p.aside.stop-reason", { role: "status" }, stopped() && t(`stop.${stopped()}`, state.model.limits)),
+    h(
+      "p.aside.stop-reason",
+      { role: "status" },
+      stopped() ? t(`stop.${stopped()}`, state.model.limits) : sentenceEnded() && t("loop.paused"),
+    ),
     h(
       ".offers",
       {},
@@ -66,8 +61,8 @@ function passage(step) {
 }
 
 function keepInView(scroller) {
-  const node = scroller.querySelector("[aria-current]");
-  scroller.scrollLeft = node.offsetLeft + node.offsetWidth - 0.8 * scroller.clientWidth;
+  const [box, node] = [scroller, scroller.querySelector("[aria-current]")].map((one) => one.getBoundingClientRect());
+  scroller.scrollLeft += Math.min(node.right - box.left - 0.8 * box.width, node.left - box.left);
 }
 
 /** The tokens from this step that were chosen with other settings than those on show, and a way back to each. */
@@ -93,7 +88,7 @@ function tree() {
     const props = {
       "aria-current": index === at ? "true" : null,
       tabindex: index === at ? 0 : -1,
-      onclick: () => goTo(index),
+      onclick: () => visit(index),
     };
     if (!facts) return h("button.node.taken", props, t("loop.prompt"));
     return h(

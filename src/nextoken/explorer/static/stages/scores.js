@@ -1,12 +1,13 @@
 // 4. The last hidden state times the head gives a score for every token.
 
 import { floats } from "../api.js";
-import { times } from "../arithmetic.js";
+import { placesOf, times } from "../arithmetic.js";
 import { need } from "../data.js";
 import { h } from "../dom.js";
 import { number, percent, t } from "../language.js";
 import { pass, state } from "../state.js";
-import { card, more, note, plain, scale, strip, token } from "../widgets.js";
+import { plain } from "../text.js";
+import { card, more, note, scale, strip, token } from "../widgets.js";
 import { product } from "./product.js";
 import { toyBlocks } from "./toy.js";
 
@@ -17,7 +18,7 @@ function strips({ hidden: text, rows }) {
     const term = (i) => `[${i}]  ${times([hidden[i], 4], [weights[i], 4], 4)}`;
     return h("li", {}, token(spelling), strip(weights, plain(spelling), term), h("span.figure", {}, number(logit, 2)));
   };
-  const { vocabulary, width, logit_scale: factor } = state.model;
+  const { vocabulary, width, logit_scale: factor, logit_cap: cap } = state.model;
   return card(
     "head-rows",
     null,
@@ -37,7 +38,9 @@ function strips({ hidden: text, rows }) {
       note(
         t("scores.rest", { count: vocabulary - rows.length }),
         " ",
-        factor !== 1 && t("scores.scaled", { factor: number(factor, 4) }),
+        factor !== 1 && t("scores.scaled", { factor: number(factor, placesOf(factor, 0)) }),
+        " ",
+        cap && t("scores.capped", { cap: number(cap, placesOf(cap, 0)) }),
       ),
     ),
     note(scale(t("negative"), t("positive"), "diverging")),

@@ -8,7 +8,8 @@ import { h } from "../dom.js";
 import { explain, language, number, percent, say, t } from "../language.js";
 import { recording } from "../recorded.js";
 import { state } from "../state.js";
-import { card, meter, more, note, partAt, playButton, roving, segmented, tint, token, visible } from "../widgets.js";
+import { visible } from "../text.js";
+import { card, meter, more, note, partAt, playButton, roving, segmented, tint, token } from "../widgets.js";
 import { wordMap } from "./word-map.js";
 
 const PLAY_MS = 40;
@@ -174,7 +175,7 @@ function movement({ words, head, rate }, { right }) {
 
 function results(found) {
   const guesses = guessesOf(found);
-  const shown = guesses[state.guess] ?? guesses[2] ?? guesses[0]; // in the examples, the third has one right answer
+  const shown = guesses[state.guess] ?? guesses[1] ?? guesses[0]; // in the examples, the second has one right answer
   return [h(".pair", {}, prediction(found, guesses, shown), movement(found, shown)), wordMap(found)];
 }
 

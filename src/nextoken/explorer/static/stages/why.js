@@ -42,7 +42,7 @@ function parts({ chosen, rival, parts: all, others }) {
   return h(
     "ol.parts",
     {},
-    h("li.sides", {}, h("span"), side(rival), side(chosen), h("span")),
+    h("li.sides", {}, side(rival), side(chosen)),
     named.map(row),
     rounding !== 0 && row([t("why.rounding"), rounding, "rounding"]),
     h(

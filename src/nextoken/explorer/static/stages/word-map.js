@@ -2,7 +2,8 @@
 
 import { h } from "../dom.js";
 import { number, t } from "../language.js";
-import { card, meter, note, token, visible } from "../widgets.js";
+import { visible } from "../text.js";
+import { card, meter, note, token } from "../widgets.js";
 
 const COLUMNS = 36; // the map's width in characters
 const LINES = 14;
@@ -47,7 +48,7 @@ export function wordMap({ words, map: { ids, points, cosines, first } }) {
       "li",
       {},
       h("span", {}, token(names[a]), " ", token(names[b])),
-      meter(number(cosines[a][b], 2), cosines[a][b], null, first[a][b]),
+      meter([h("s", {}, number(first[a][b], 2)), number(cosines[a][b], 2)], cosines[a][b]),
     );
   const marks = layOut(names.map(visible), points, lines).map(mark);
   return card(

@@ -11,6 +11,7 @@ export const en = {
   parameters: "{size} parameters",
   "parameters.few": "{count} parameters",
   language: "Language",
+  "menu.open": "Stages, language and saving",
   "theme.dark": "Switch to the dark theme",
   "theme.light": "Switch to the light theme",
   save: "Save",
@@ -126,6 +127,8 @@ export const en = {
   "layout.pre": "This model normalises the vector before each of the two halves, and once more after the last block.",
   "layout.post": "This model normalises the vector after each half has been added, and has no final normalisation.",
   "layout.sandwich": "This model normalises both what goes into each half and what comes out of it.",
+  "layout.reordered":
+    "This model normalises what comes out of each half, before it is added, and once more after the last block.",
   "layout.parallel": "In this model the two halves run side by side: both read the block’s input.",
   "mixer.attention": "attention",
   "mixer.conv": "a short convolution over the last few tokens",
@@ -171,6 +174,7 @@ export const en = {
   "scores.rows": "The output head: a row of {width} numbers for each token",
   "scores.rest": "…and {count} more rows. Point at a row to see one product.",
   "scores.scaled": "This model then multiplies every sum by {factor}.",
+  "scores.capped": "Last, it squeezes each to within ±{cap}: the logit is {cap} × tanh(score ÷ {cap}).",
   "scores.tied":
     "The head is tied: it is the embedding table of stage 2, used again. That saves {rows} × {width} = {size} parameters, {share} of what the model would otherwise have.",
   "scores.untied":
@@ -258,6 +262,8 @@ export const en = {
   "loop.lead":
     "The chosen token joins the text, and the whole path runs again. That is all that writing is. Take another candidate at any step and the text goes another way.",
   "loop.summary": "{count} generated",
+  "loop.paused":
+    "The sentence is finished, so Play pauses here. A model that is not made for chat seldom ends by itself.",
   "loop.next": "Continue with",
   "loop.instead": "Instead of ending",
   "loop.decided": "Decided by:",
@@ -387,7 +393,7 @@ export const en = {
   "training.map": "Words used alike drift together",
   "training.map-note": "Each dot is the direction of a word’s embedding, flattened from 8 numbers to 2.",
   "training.pairs": "The most alike",
-  "training.pairs-note": "Cosine similarity, on all 8 numbers. The outline is where it began.",
+  "training.pairs-note": "Cosine similarity, on all 8 numbers. The struck figure is where it began.",
   "training.more.ask": "Why does the loss not reach 0?",
   "training.more.answer":
     "When two sentences begin alike and go on differently, the best guess is to share the probability between them, and that still has a loss. A rate that is too high overshoots, so the curve jumps. Large models learn in this same way, from trillions of tokens. <eos> is the token that ends each sentence.",

@@ -9,6 +9,7 @@ export const es = {
   parameters: "{size} de parámetros",
   "parameters.few": "{count} parámetros",
   language: "Idioma",
+  "menu.open": "Etapas, idioma y guardado",
   "theme.dark": "Cambiar al tema oscuro",
   "theme.light": "Cambiar al tema claro",
   save: "Guardar",
@@ -125,6 +126,8 @@ export const es = {
     "Este modelo normaliza el vector antes de cada una de las dos mitades, y una vez más tras el último bloque.",
   "layout.post": "Este modelo normaliza el vector después de sumar cada mitad, y no tiene normalización final.",
   "layout.sandwich": "Este modelo normaliza tanto lo que entra en cada mitad como lo que sale de ella.",
+  "layout.reordered":
+    "Este modelo normaliza lo que sale de cada mitad antes de sumarlo, y una vez más tras el último bloque.",
   "layout.parallel": "En este modelo las dos mitades trabajan en paralelo: ambas leen la entrada del bloque.",
   "mixer.attention": "atención",
   "mixer.conv": "una convolución corta sobre los últimos tokens",
@@ -170,6 +173,7 @@ export const es = {
   "scores.rows": "La capa de salida: una fila de {width} números por token",
   "scores.rest": "…y {count} filas más. Señala una fila para ver un producto.",
   "scores.scaled": "Después, este modelo multiplica cada suma por {factor}.",
+  "scores.capped": "Por último, comprime cada una a ±{cap}: el logit es {cap} × tanh(puntuación ÷ {cap}).",
   "scores.tied":
     "La capa de salida comparte pesos: es la misma tabla de embeddings de la etapa 2. Así se ahorran {rows} × {width} = {size} parámetros, el {share} de los que tendría el modelo.",
   "scores.untied":
@@ -258,6 +262,8 @@ export const es = {
   "loop.lead":
     "El token elegido se une al texto y todo el recorrido se repite. Escribir no es más que eso. Elige otro candidato en cualquier paso y el texto tomará otro rumbo.",
   "loop.summary": "{count} {count|generado|generados}",
+  "loop.paused":
+    "La frase ha terminado, así que la reproducción se detiene aquí. Un modelo que no está hecho para conversar rara vez termina por sí solo.",
   "loop.next": "Continuar con",
   "loop.instead": "En vez de terminar",
   "loop.decided": "Quién decidió:",
@@ -386,7 +392,7 @@ export const es = {
   "training.map": "Las palabras que se usan igual se acercan",
   "training.map-note": "Cada punto es la dirección del embedding de una palabra, aplanada de 8 números a 2.",
   "training.pairs": "Las más parecidas",
-  "training.pairs-note": "Similitud del coseno, con los 8 números. El contorno marca dónde empezó.",
+  "training.pairs-note": "Similitud del coseno, con los 8 números. La cifra tachada es la del principio.",
   "training.more.ask": "¿Por qué la pérdida no llega a 0?",
   "training.more.answer":
     "Si dos frases empiezan igual y siguen distinto, lo mejor es repartir la probabilidad entre ellas, y eso aún tiene pérdida. Una tasa demasiado alta se pasa de largo, y la curva da saltos. Los modelos grandes aprenden igual, con billones de tokens. <eos> es el token que cierra cada frase.",
