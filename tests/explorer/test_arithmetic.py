@@ -106,7 +106,7 @@ def test_no_stage_contradicts_a_choice_that_the_penalty_made(visit, toy_url, toy
     assert decision.by == "penalty"
     reader = visit(toy_url, text=text, lang=language, set="1_1_1_1_2_1", rival=decision.favourite).go("loop")
     reader.rest()
-    assert {one.strip("· ") for one in reader.texts("section:not(#hand) .token.chosen:not(button)")} == {
+    assert {one.strip("· ") for one in reader.texts("section:not(#hand, #training) .token.chosen:not(button)")} == {
         decision.text.strip()
     }
     assert reader.text(".head-cells th.chosen") == decision.text.strip()
@@ -134,6 +134,6 @@ def test_nothing_on_show_is_older_than_the_settings(visit, toy_url, toy, languag
     expect(reader(".attention .aside.off")).to_be_visible()
     expect(reader(".overview .heads-off")).to_be_visible(timeout=60_000)
 
-    reader("textarea").fill("Explain dogs")
+    reader(".editor textarea").fill("Explain dogs")
     expect(reader(".refusal")).to_be_visible(timeout=60_000)
     assert reader(".chip").count() == 0

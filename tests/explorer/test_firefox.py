@@ -1,4 +1,4 @@
-"""A run, its link and its saved file in stock Firefox, which Playwright cannot drive. Marionette is its own protocol."""
+"""A run, its link and its saved file in stock Firefox. Playwright cannot drive it, so this speaks Marionette."""
 
 import json
 import shutil

@@ -78,11 +78,11 @@ def test_a_refused_prompt_is_explained_and_kept(visit, toy_url):
         ("Explain dogs", "“dogs” is not in this model’s vocabulary. Use these words: Explain RAG is"),
         ("", "Type something"),
     ):
-        reader("textarea").fill(text)
+        reader(".editor textarea").fill(text)
         expect(reader(".refusal")).to_contain_text(message, **PATIENT)
-        assert reader("textarea").input_value() == text
+        assert reader(".editor textarea").input_value() == text
         assert reader(".primary").is_disabled()
-    reader("textarea").fill("Explain RAG")
+    reader(".editor textarea").fill("Explain RAG")
     expect(reader(".refusal")).to_have_count(0)
     assert len(reader.line()) == 2
 
@@ -90,12 +90,12 @@ def test_a_refused_prompt_is_explained_and_kept(visit, toy_url):
 def test_the_browsers_back_button_restores_a_replaced_tree(visit, toy_url):
     reader = visit(toy_url)
     reader.generate(2)
-    reader("textarea").fill("a method is")
+    reader(".editor textarea").fill("a method is")
     expect(reader(".chip")).to_have_count(3, **PATIENT)
     reader.page.wait_for_url("**text=a+method*")
     reader.page.go_back()
     expect(reader(".node small")).to_have_count(2, **PATIENT)
-    assert reader("textarea").input_value() == "Explain RAG"
+    assert reader(".editor textarea").input_value() == "Explain RAG"
 
 
 def test_a_damaged_address_falls_back(visit, toy_url):
@@ -111,9 +111,9 @@ def test_a_stopped_server_is_reported_and_nothing_is_lost(visit):
         reader.generate()
         reader.rest()
     assert not reader.problems
-    reader("textarea").fill("Explain RAG is")
+    reader(".editor textarea").fill("Explain RAG is")
     expect(reader(".failure")).to_contain_text("The server does not answer", **PATIENT)
-    assert reader("textarea").input_value() == "Explain RAG is"
+    assert reader(".editor textarea").input_value() == "Explain RAG is"
     assert len(reader.line()) == 1
 
     with explorer("-m", "toy", port=urlsplit(address).port):

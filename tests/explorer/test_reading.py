@@ -38,15 +38,16 @@ def faults(reader):
 
 def test_no_text_overprints_or_is_cut_on_the_toy(visit, toy_url):
     lessons = {"sentences": CROWDED, "train": "0.3_3", "question": "Explain RAG", "note": "RAG is", "asked": 1}
-    reader = visit(toy_url, text="Explain RAG is a retrieval method a", set="1_0.8_3_0.9_1.3_1_1x0", **lessons)
+    reader = visit(toy_url, text="Explain RAG is a retrieval method a", set="1_0.8_3_0.9_1.3_1_1x0", head=0, **lessons)
     reader.generate(3)
     assert faults(reader) == {}
+    assert (reader(".name").count(), reader(".clue").count()) == (24, 2)
     reader("h1").evaluate("node => { node.style.marginBottom = '-1em'; }")
     assert reader.page.evaluate(UNREADABLE)
 
 
 def test_no_text_overprints_or_is_cut_on_gpt2(visit, gpt2_url):
-    reader = visit(gpt2_url, text=DUTIES, set="1_0.8_3_0.9_1.1_1", word="responsibilities")
+    reader = visit(gpt2_url, text=DUTIES, set="1_0.8_3_0.9_1.1_1", head=0, word="responsibilities")
     assert faults(reader) == {}
     assert "−" in reader.text(".parts .sum")
     reader.page.set_viewport_size({"width": 320, "height": 640})

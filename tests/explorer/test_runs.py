@@ -67,10 +67,10 @@ def test_a_token_keeps_who_chose_it_and_a_text_keeps_its_tree(visit, toy_url, la
     assert reader.texts(".node") == tree
     assert reader.link().split("&with=")[1] == link.split("&with=")[1]
 
-    reader("textarea").press("Control+End")
+    reader(".editor textarea").press("Control+End")
     reader.page.keyboard.insert_text(" a")
     expect(reader(".node")).to_have_count(1, **PATIENT)
-    reader("textarea").press("Control+z")
+    reader(".editor textarea").press("Control+z")
     expect(reader(".node")).to_have_text(tree, **PATIENT)
     assert len(reader.line()) == 1
 
@@ -79,7 +79,7 @@ def test_an_outage_loses_neither_tree_nor_text(visit, toy, language):
     with served(toy) as address:
         reader = branched(visit(address, lang=language))
         tree = reader.texts(".node")
-        reader("textarea").fill("a method")
+        reader(".editor textarea").fill("a method")
         reader.page.wait_for_url("**text=a+method*")
         reader.page.reload()  # so that no answer is remembered
         reader.settle()
@@ -90,13 +90,13 @@ def test_an_outage_loses_neither_tree_nor_text(visit, toy, language):
         reader.click(".failure button")
         expect(reader(".node")).to_have_text(tree, **PATIENT)
         reader.rest()
-    reader("textarea").fill("RAG is")
+    reader(".editor textarea").fill("RAG is")
     expect(reader(".failure")).to_be_visible(**PATIENT)
     reader.page.wait_for_url("**draft=RAG+is*")
     with served(toy, urlsplit(address).port):
         reader.page.reload()
         expect(reader(".chip")).to_have_count(2, **PATIENT)
-        assert reader("textarea").input_value() == "RAG is"
+        assert reader(".editor textarea").input_value() == "RAG is"
         reader.page.go_back()
         expect(reader(".node")).to_have_text(tree, **PATIENT)
         reader.page.close()
@@ -119,7 +119,7 @@ def test_another_model_is_named_and_shows_none_of_the_tokens(visit, toy, tmp_pat
 
         reader.follow(link)
         assert {"toy", "other,"} <= set(reader.text(".notice").split())
-        assert (reader(".node").count(), reader("textarea").input_value()) == (1, "Explain RAG")
+        assert (reader(".node").count(), reader(".editor textarea").input_value()) == (1, "Explain RAG")
         assert reader.link() == link  # so a reload on the right model shows it whole
         reader.page.close()
 

@@ -29,7 +29,7 @@ def spell(model, ids):
 
 def test_a_prompt_becomes_tokens_and_ids(visit, url, model):
     reader = visit(url).go("prompt")
-    assert reader("textarea").input_value() == COFFEE
+    assert reader(".editor textarea").input_value() == COFFEE
     assert reader.texts(".pill") == [COFFEE, BEES, CAT]
     assert reader.texts(".chip .spelling") == spell(model, model.encode(COFFEE))
 
@@ -41,7 +41,7 @@ def test_a_prompt_becomes_tokens_and_ids(visit, url, model):
     shows(model.chat_prompt(BEES))
     reader.press("Raw text")
     shows(model.encode(BEES))
-    reader("textarea").fill("¿Qué come\nel 🐕?")
+    reader(".editor textarea").fill("¿Qué come\nel 🐕?")
     shows(model.encode("¿Qué come\nel 🐕?"))
 
 
@@ -59,7 +59,7 @@ def test_a_chat_example_plays_to_its_end(visit, url, model, language):
     reader = visit(url, lang=language)
     reader.press(CAT)
     expect(reader(".chip")).to_have_count(len(model.chat_prompt(CAT)), timeout=60_000)
-    reader.go("loop").click(".icon.play")
+    reader.go("loop").click(".dock .play")
     expect(reader(".stop-reason")).to_contain_text({"en": "end token", "es": "token de fin"}[language], timeout=90_000)
     assert "".join(reader.line()[:-1]) == spelled("The cat is black.")
 

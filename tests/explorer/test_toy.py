@@ -81,10 +81,10 @@ def test_the_toy_says_a_64_times_and_ends(visit, toy_url):
 def test_play_runs_until_the_context_is_full(visit):
     with served(nextoken.load("toy", context=4)) as address:
         reader = visit(address).go("loop")
-        reader.press("Play")
+        reader.click(".dock .play")
         expect(reader(".stop-reason")).to_contain_text("fills the model’s context", timeout=60_000)
         assert len(reader.line()) == 2
-        expect(reader(".icon.play")).to_be_disabled()
+        expect(reader(".dock .play")).to_be_disabled()
         reader.go("cache").page.wait_for_selector(".timing")
         reader.page.close()
 

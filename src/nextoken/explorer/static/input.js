@@ -60,7 +60,10 @@ function showTip(event) {
 function onFocus(event) {
   const { target } = event;
   if (!target.matches(":focus-visible")) return;
-  if (target.matches("main :not(section, .card)")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+  if (target.matches("main :not(section, .card)")) {
+    target.style.scrollMarginBlock = `calc(${document.querySelector(".dock").offsetHeight}px + 2rem)`;
+    target.scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
   requestAnimationFrame(() => showTip({ target }));
 }
 
