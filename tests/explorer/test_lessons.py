@@ -57,6 +57,7 @@ def test_lessons_play_and_are_kept_in_the_link_and_the_file(visit, toy_url, tmp_
     live.click(".trainer .pause")
     live.click(".questions button", 6)
     live.press("EN")
+    live.rest()
     text, shown = live("[name=sentences]").input_value(), live.texts(SHOWN)
     assert text == training.EXAMPLES["es"].text
 
