@@ -33,6 +33,12 @@ def test_the_thought_is_kept_out_of_the_answer(thinker):
     assert reply.message == {"role": "assistant", "content": reply.text, "reasoning_content": reply.reasoning}
 
 
+def test_a_thought_that_is_closed_twice_leaves_no_tag_in_the_answer(thinker):
+    model, start = thinker
+    reply, pieces = says(model, f"{start}a</think>\n</think>\n</b>")
+    assert (reply.reasoning, reply.text, "".join(piece.text for piece in pieces)) == ("a", "</b>", "</b>")
+
+
 def test_a_stop_string_counts_only_after_the_thought(thinker):
     model, start = thinker
     reply, _ = says(model, f"{start}a.\nb</think>\n\nc\nd", stop=["\n", "."])
@@ -78,8 +84,7 @@ def test_a_reply_cut_anywhere_is_history_and_can_be_continued(thinker):
     for cut in range(len(model.encode(script))):
         reply, _ = says(model, script, max_tokens=cut)
         prompt = model.decode(model.chat_prompt([*user("Hi"), reply.message, *user("Go on")]))
-        assert reply.reasoning in prompt
-        assert reply.text in prompt
+        assert f"assistant\n{reply.text}<|im_end|>" in prompt  # this template has no place for a past thought
     for cut in (len(start) + 3, len(script) - 7):
         first, _ = says(model, script, max_tokens=len(model.encode(script[:cut])))
         messages = [*user("Hi"), first.message]

@@ -96,17 +96,21 @@ def _loss(prompt: str, places: list[int], messages: Messages) -> PromptError | N
 
 
 def thoughts_in_place(traits: Traits, thinking: bool | None) -> Repair:
-    """Each past thought goes where the template reads it, or else before its answer. The template may then prune it."""
+    """Each thought goes where the template reads it, which may then prune it.
 
-    def change(message: dict[str, Any]) -> dict[str, Any]:
+    If it reads none, only a last message keeps its thought, before its answer. Shown its earlier thoughts, SmolLM3
+    repeats its tool calls in place of answering.
+    """
+
+    def change(message: dict[str, Any], last: bool) -> dict[str, Any]:
         if thought := message.get("reasoning_content"):
             if traits.thought_field:
                 return message | {traits.thought_field: thought}
-            if traits.tags and thinking is not False:
+            if last and traits.tags and thinking is not False:
                 return message | {"content": written(traits.tags, thought) + message["content"]}
         return message
 
-    return lambda messages: list(map(change, messages))
+    return lambda messages: [change(message, message is messages[-1]) for message in messages]
 
 
 def one_system(messages: Messages) -> Messages:

@@ -45,7 +45,9 @@ class ThoughtParser:
             self._stage = "begun"
         if self._stage == "begun":
             thought, text = self._before(self._thinking.closer, text, final, "closed")
-        if self._stage == "closed" and (text := text.lstrip("\n")):
+        if self._stage == "closed":
+            text = self._past_repeats(self._thinking.closer, text, final)
+        if self._stage == "closed" and text:
             text = self._past(self._thinking.answer[:1] if self._thinking.answer else (), text, final, "wrapped")
         if self._stage == "wrapped" and self._thinking.answer:
             text = "".join(self._before(self._thinking.answer[1], text, final, "answer"))
@@ -60,6 +62,15 @@ class ThoughtParser:
             self._held = text
             return ""
         self._stage = "answer"
+        return text
+
+    def _past_repeats(self, tag: str, text: str, final: bool) -> str:
+        """SmolLM3 closes its thought twice after a tool's result."""
+        while (text := text.lstrip("\n")).startswith(tag):
+            text = text.removeprefix(tag)
+        if not final and tag.startswith(text):
+            self._held = text
+            return ""
         return text
 
     def _before(self, tag: str, text: str, final: bool, stage: str) -> tuple[str, str]:
