@@ -89,7 +89,7 @@ def load(
     context = context or (checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context)
     if draft is not None:
         _require(checkpoint, "generate", "take a draft model")
-    if precision == "q4" and checkpoint.pooling:
+    if checkpoint.pooling and str(precision) == "q4":
         message = f"precision q4 is calibrated on text that a model writes, and {checkpoint.name} writes none. Use q8."
         raise OptionError(message, "precision")
     speculate = speculate and not checkpoint.pooling

@@ -20,6 +20,7 @@ from nextoken.chat.grammar import worker as grammar_worker
 from nextoken.chat.grammar.compiler import Compiler
 from nextoken.chat.grammar.rules import json_rule, regex_rule
 from nextoken.chat.tools.formats import MARKUP
+from nextoken.chat.tools.formats import HERMES
 from nextoken.chat.tools.offer import Tools
 
 
@@ -52,7 +53,7 @@ def test_a_long_chain_of_refs_works_on_a_small_stack(tiny, compiler):
     try:
         with ThreadPoolExecutor(1) as thread:
             assert thread.submit(tiny.generate, "a", json_schema=chain(5000)).result().text == "null"
-            lark = Tools(tiny.tokenizer, [tool], "required", False).grammar(None)  # too long for the tiny context
+            lark = "start: reply\n" + Tools(HERMES, [tool], "required", False).grammar(None)  # too long to prompt with
             assert write(thread.submit(compiler, lark, "tools").result(), tiny.tokenizer).startswith("<tool_call>")
     finally:
         threading.stack_size(before)

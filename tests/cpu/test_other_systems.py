@@ -11,10 +11,10 @@ from support.synthetic import ids, load
 
 from nextoken import OptionError
 from nextoken.architecture import Attention
-from nextoken.backends.cpu.kernels import jit, roofline
+from nextoken.backends.cpu.kernels import jit, lora, pointwise, roofline
 from nextoken.backends.cpu.kernels.isa import ISAS, with_extras
 from nextoken.backends.cpu.kernels.matmul import matmul
-from nextoken.backends.cpu.layouts import Paired
+from nextoken.backends.cpu.layouts import Dense, Paired
 from nextoken.backends.reference import ACTIVATIONS
 
 # Windows grows a stack a page at a time, so a frame larger than that calls a probe, which its ntdll exports.
@@ -43,6 +43,8 @@ def kernels():
         watched.asked = set()
         for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4"), ("hybrid", "bf16")):
             load(name, precision=precision).generate(ids(3), max_tokens=1)
+        load("learned").gradients(ids(3), 1)
+        load("learned").trace(ids(3), "*.hook_pattern")
         rig = Rig(1)
         for weight in (dense(33, 100, "float16"), coded(45, 512, GRIDS["Q5_K"])):
             rig.matmul(str(weight.stored), rig.given(f"x {weight.stored}", normal(1, weight.shape[1])), weight)
@@ -54,7 +56,8 @@ def kernels():
         rig.attention("z", *[normal(1, 2, 256)] * 3, Attention(2, 2, 256, 1.0))
         rig.open("q8").run()
     jit._addresses.update(watched)
-    return watched.asked | {roofline.read(), *map(roofline.multiply, ("float32", "bfloat16", "int8"))}
+    others = {lora.lora_up(Dense("bfloat16")), pointwise.columns(20)}
+    return watched.asked | others | {roofline.read(), *map(roofline.multiply, ("float32", "bfloat16", "int8"))}
 
 
 def test_no_kernel_is_left_out(kernels):

@@ -110,12 +110,12 @@ def test_each_place_for_a_template(save, files):
 
 def test_tools_select_the_tool_template(save):
     named = [
-        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
-        {"name": "default", "template": "{{ 'hi' }}"},
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}{{ messages[0].content }}"},
+        {"name": "default", "template": "hi{{ messages[0].content }}"},
     ]
     tokenizer = Tokenizer.from_folder(save({"tokenizer_config.json": {"chat_template": named}}))
-    assert tokenizer.decode(encode_chat(tokenizer, "a")) == "hi"
-    assert tokenizer.decode(encode_chat(tokenizer, "a", [{"name": "b"}])) == "b"
+    assert tokenizer.decode(encode_chat(tokenizer, "a").ids) == "hia"
+    assert tokenizer.decode(encode_chat(tokenizer, "a", [{"name": "b"}]).ids) == "ba"
 
 
 @pytest.mark.parametrize(

@@ -48,10 +48,10 @@ def open_checkpoint(source: Source, context: int | None = None, adapter: Source 
 
 def _locate(source: Source, context: int | None) -> Path | None:
     """The folder or the GGUF file, downloaded if need be. The toy has neither."""
-    if source == "toy":
-        return None
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise CheckpointError(f"{source!r} does not name a model. {_SOURCES}")
+    if source == "toy":
+        return None
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path) or os.path.isfile(path):
