@@ -46,8 +46,8 @@ class Estimates:
 
     def least_chance(self, batch_size: int) -> float:
         """Below this, no draft token is worth what it adds to a step."""
-        costs = self._costs
-        return max((costs[min(3 * batch_size, MAX_TOKENS)] / costs[batch_size] - 1) / 2, 0.03)
+        one, two = (self._costs[min(size * batch_size, MAX_TOKENS)] / self._costs[batch_size] - 1 for size in (2, 3))
+        return max(min(one + OVERHEAD, two / 2), 0.03)
 
     def best_length(self, draft: Draft, batch_size: int) -> tuple[int, float]:
         """How many of the draft's tokens promise the most tokens for the time, and that speed-up."""
@@ -81,11 +81,23 @@ class Estimates:
             self._probe_after = min(2 * self._probe_after, PROBES[1]) if factor > 0.85 else PROBES[0]
             return
         self._drafted_steps = self._drafted_steps + 1 if drafted else 0
-        self.step_seconds *= 1 + (cost / costs[count] - 1) / 4
+        self.step_seconds *= 1 + (cost / costs[count] - 1) / (4 if count == 1 else 16)
         if count > 1:
-            costs[count] += (max(cost, 1.0) - costs[count]) / 8
+            costs[count] += (max(cost, 1.0) - costs[count]) / min(2 + self._times_timed[count], 8)
             self._times_timed[count] += 1
-            # Sizes that look dear are not tried, so they drift to what this one suggests: quickly, if seldom timed.
-            slope = (costs[count] - 1) / (count - 1)
-            for other in range(2, MAX_TOKENS + 1):
-                costs[other] += (1 + slope * (other - 1) - costs[other]) / min(2 + self._times_timed[other], 128)
+            self._share_cost(count)
+
+    def _share_cost(self, count: int) -> None:
+        """Sizes that look dear are not tried, so they drift to the line through this one: quickly, if seldom timed.
+
+        The true costs are flat while memory bounds a step, and rise once arithmetic does. So the line is a floor for
+        larger sizes and a ceiling for smaller ones, and a cheap small step says little about a much larger one.
+        """
+        costs = self._costs
+        slope = (costs[count] - 1) / (count - 1)
+        for other in range(2, MAX_TOKENS + 1):
+            gap, timed = 1 + slope * (other - 1) - costs[other], self._times_timed[other]
+            if gap * (other - count) > 0:
+                costs[other] += gap / min(2 + timed, 32)
+            else:
+                costs[other] += gap / (min(4 + 16 * timed, 256) if other <= 2 * count else 512)
