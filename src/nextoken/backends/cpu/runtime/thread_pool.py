@@ -72,15 +72,13 @@ def _back_off_functions() -> dict[str, int]:
 
 class _Worker:
     def __init__(self, loop: Callable[[int, int], None], control: Array, index: int) -> None:
-        self.wanted, self.asleep, self._alive = threading.Event(), True, True
+        self.wanted, self._alive = threading.Event(), True
         threading.Thread(target=self._serve, args=(loop, control, index), name="nextoken worker", daemon=True).start()
 
     def _serve(self, loop: Callable[[int, int], None], control: Array, index: int) -> None:
         while self.wanted.wait() and self._alive:
-            self.asleep = False
             self.wanted.clear()
             loop(control.ctypes.data, index)
-            self.asleep = True
             if not self._alive:
                 return
 
@@ -126,7 +124,8 @@ class ThreadPool:
         if self._process != os.getpid():
             self._start()
         for worker in self._workers:
-            if worker.asleep:
+            # Even one that seems awake: it may have left the loop, and be waiting for the GIL before it sleeps.
+            if not worker.wanted.is_set():
                 worker.wanted.set()
         words = self._words
         words[0], words[1], words[2], words[3] = table, first_job, stop_job, counts
