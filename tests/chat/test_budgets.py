@@ -19,8 +19,7 @@ from nextoken.chat.grammar import compiler as grammars
 from nextoken.chat.grammar import worker as grammar_worker
 from nextoken.chat.grammar.compiler import Compiler
 from nextoken.chat.grammar.rules import json_rule, regex_rule
-from nextoken.chat.tools.formats import MARKUP
-from nextoken.chat.tools.formats import HERMES
+from nextoken.chat.tools.formats import HERMES, MARKUP
 from nextoken.chat.tools.offer import Tools
 
 

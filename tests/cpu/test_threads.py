@@ -30,6 +30,25 @@ def eventually(condition):
     return any(condition() or time.sleep(0.05) for _ in range(600))
 
 
+def test_a_worker_that_waits_for_the_gil_to_fall_asleep_is_woken():
+    model, entries, interval = load(threads=2, speculate=False), [], sys.getswitchinterval()
+    pool = model.engine.backend.thread_pool
+    native = pool._loop
+    pool._loop = lambda control, thread: (entries.append(thread), native(control, thread))
+    model.logits(ids(5))
+    assert eventually(lambda: 1 in entries)
+    sys.setswitchinterval(5)
+    try:
+        model.logits(ids(5, seed=1))
+        before, until = entries.count(1), time.monotonic() + 0.1
+        while time.monotonic() < until:  # the worker leaves the native loop meanwhile
+            pass
+        model.logits(ids(5, seed=2))
+    finally:
+        sys.setswitchinterval(interval)
+    assert eventually(lambda: entries.count(1) > before)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads each thread's own counters")
 def test_idle_workers_sleep_and_wake_again():
     model, workers = started_by(used_model)
