@@ -13,7 +13,8 @@ from nextoken.graph.plan import LOGITS
 from nextoken.graph.recorder import Recorder
 from nextoken.graph.weights import Codes, Grid, Tensor, Weights
 
-GRIDS = {  # under GGUF's names, and one that no file has yet
+GRIDS = {  # under GGUF's names, and some that no file has
+    "7 bits": Grid(7, 32),
     "Q8_0": Grid(8, 32),
     "Q8_1": Grid(8, 32, minimum=True),
     "Q6_K": Grid(6, 16, span=256),

@@ -21,7 +21,7 @@ class Grid:
     times `unit`.
     """
 
-    bits: int  # 2, 4, 5, 6 or 8
+    bits: int  # 2, or 4 to 8
     group: int  # 16, 32 or 64
     minimum: bool = False
     span: int | None = None

@@ -1,7 +1,12 @@
 """Memory layouts of weights, activations and the KV cache. Packing code and kernels take their offsets from here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from functools import reduce
+from itertools import accumulate, pairwise
+from math import gcd, prod
+from operator import xor
+from typing import Any
 
 from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cache import PAGE
@@ -82,30 +87,35 @@ class Int8Activations:
 class Quantized:
     """Integer weights. A panel is a run of blocks: float16 factors, int8 steps if any, then the codes.
 
-    Codes go in quads, four inputs of one row to a lane. Each plane holds some of their bits, several quads to a line.
+    Codes go in quads, four inputs of one row to a lane. Each byte holds as many whole codes as fit. The other codes
+    are cut into pieces, which fill the bits left over. Shifting a piece into place brings bits of whole codes with it,
+    so pieces are stored XORed with those: then all cancel, and one mask serves every code.
     """
 
     grid: Grid
     rotated: bool = False  # see `quant/hadamard.py`
 
     @property
-    def planes(self) -> tuple[int, ...]:
-        """Bits in each plane, lowest first."""
-        return {2: (2,), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}[self.grid.bits]
-
-    @property
     def run(self) -> int:
-        """Quads in the shortest stretch that fills whole lines in every plane."""
-        return 8 // self.planes[-1]
+        """Quads in the shortest stretch that fills whole lines."""
+        return 8 // gcd(self.grid.bits, 8)
 
     def places(self, quad: int) -> list[tuple[int, int, int]]:
-        """(line, shift, bits) for each plane of a quad, counting from the start of a run."""
-        runs, quad = divmod(quad, self.run)
-        first, found = runs * self.run * self.grid.bits // 8, []
-        for bits in self.planes:
-            found.append((first + quad * bits // 8, quad * bits % 8, bits))
-            first += self.run * bits // 8
-        return found
+        """(line, shift, bits) for each piece of a quad's codes, lowest first, counting from the start of a run."""
+        bits, (runs, quad) = self.grid.bits, divmod(quad, self.run)
+        lines, (whole, spare) = self.run * bits // 8, divmod(8, bits)
+        if quad < lines * whole:
+            return [(runs * lines + quad // whole, quad % whole * bits, bits)]
+        start = (quad - lines * whole) * bits
+        cuts = [start, *range(round_up(start + 1, spare), start + bits, spare), start + bits]
+        return [(runs * lines + at // spare, 8 - spare + at % spare, stop - at) for at, stop in pairwise(cuts)]
+
+    def unpack(self, quad: int, line: Callable[[int], Any]) -> Any:
+        """A quad's codes, one to a byte. `line` gives a line's 32-bit lanes, in NumPy or in a kernel."""
+        places = self.places(quad)
+        lows = accumulate((bits for *_, bits in places), initial=0)
+        codes = reduce(xor, (line(at) >> shift - low for (at, shift, _), low in zip(places, lows, strict=False)))
+        return codes if self.grid.bits == 8 else codes & ((1 << self.grid.bits) - 1) * 0x01010101
 
     @property
     def terms(self) -> int:

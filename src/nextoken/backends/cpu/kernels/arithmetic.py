@@ -7,7 +7,7 @@ from operator import add
 
 from nextoken.backends.cpu.kernels.vector import (
     BF16, F16, F32, I8, I16, I32, LANES, VF, VI, VOID, Operand, Type, Value, Var, const, integer, intrinsic, isa,
-    select, vector,
+    pinned, select, vector,
 )  # fmt: skip
 
 LOG2_E = 1 / math.log(2)
@@ -216,7 +216,7 @@ class QuadSums:
 
         def pairs(codes: Value, quad: Value, *earlier: Value) -> Value:
             products = intrinsic("llvm.x86.avx2.pmadd.ub.sw", words, codes.bits(octets), quad.bits(octets))
-            return (products + earlier[0].bits(words) if earlier else products).bits(_register(I32))
+            return pinned(products + earlier[0].bits(words) if earlier else products).bits(_register(I32))
 
         self._waiting.append(_by_register(pairs, codes, quad.splat(), *self._waiting[-1:]))
         if len(self._waiting) == self._together:

@@ -1,8 +1,5 @@
 """Unpacking and dequantizing panels of weights in registers, for the matmul and for the embedding lookup."""
 
-from functools import reduce
-from operator import or_
-
 from nextoken.backends.cpu.kernels.arithmetic import fma, hadamard, widen_bfloat, widen_half
 from nextoken.backends.cpu.kernels.calling import Tile, kernel, token
 from nextoken.backends.cpu.kernels.vector import F32, I8, I16, LANES, VI, Operand, Value, loop, vector
@@ -21,13 +18,8 @@ def dense_weights(form: Dense, column: Value, half: Operand) -> Value:
 
 def codes(form: Quantized, run: Value, quad: int, half: Operand) -> Value:
     """A quad's codes for 16 rows, one to a byte."""
-    parts, low = [], 0
-    for line, shift, bits in form.places(quad):
-        raw = run.at(half * 64 + line * LINE).load(VI)
-        moved = raw >> shift - low if shift > low else raw << low - shift
-        parts.append(raw if bits == 8 else moved & ((1 << bits) - 1 << low) * 0x01010101)
-        low += bits
-    return reduce(or_, parts)
+    unpacked: Value = form.unpack(quad, lambda line: run.at(half * 64 + line * LINE).load(VI))
+    return unpacked
 
 
 def terms(form: Quantized, block: Value, group: Operand, half: Operand) -> list[Value]:

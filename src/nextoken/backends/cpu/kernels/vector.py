@@ -213,6 +213,12 @@ def intrinsic(name: str, returns: Type, *arguments: Value) -> Value:
     return Value(_now.builder.call(declared, [argument.raw for argument in arguments]))
 
 
+def pinned(value: Value) -> Value:
+    """The same x86 register, computed by this point. LLVM otherwise reorders integer sums until registers run out."""
+    kind = ir.FunctionType(value.type, [value.type])
+    return Value(_now.builder.asm(kind, "", "=x,0", [value.raw], side_effect=True))
+
+
 def call_pointer(pointer: Value, *arguments: Value) -> None:
     """Call the function, with no result, that `pointer` points to."""
     callee = Value(_now.builder.gep(pointer.raw, [I64(0)], source_etype=I8)).raw

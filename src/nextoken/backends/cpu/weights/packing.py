@@ -52,10 +52,10 @@ def pack_codes(form: Quantized, rows: Codes, out: Array) -> None:
         quads = quads.reshape(-1, form.run)
         lines = np.zeros((len(quads), form.run * form.grid.bits // 8), np.uint32)
         for quad in range(form.run):
-            low = 0
+            rest = quads[:, quad] ^ form.unpack(quad, lines.T.__getitem__)
             for line, shift, bits in form.places(quad):
-                lines[:, line] |= (quads[:, quad] >> low & ((1 << bits) - 1) * 0x01010101) << shift
-                low += bits
+                lines[:, line] |= (rest & ((1 << bits) - 1) * 0x01010101) << shift
+                rest >>= bits
         quads = lines
     put(blocks[..., form.header_bytes :], quads)
 
@@ -73,10 +73,5 @@ def unpack_codes(form: Quantized, panels: Array, start: int, stop: int) -> Codes
     factors = take(0, factor_bytes, np.float16).reshape(rows, -1, form.terms)
     steps = take(factor_bytes, form.header_bytes, np.int8).reshape(rows, -1, form.terms) if form.grid.span else None
     lines = take(form.header_bytes, form.block_bytes, np.uint32).reshape(-1, form.run * form.grid.bits // 8)
-    quads = np.zeros((len(lines), form.run), np.uint32)
-    for quad in range(form.run):
-        low = 0
-        for line, shift, bits in form.places(quad):
-            quads[:, quad] |= (lines[:, line] >> shift & ((1 << bits) - 1) * 0x01010101) << low
-            low += bits
+    quads = np.stack([form.unpack(quad, lines.T.__getitem__) for quad in range(form.run)], axis=1)
     return Codes(form.grid, quads.view(np.uint8).reshape(rows, -1), factors, steps)
