@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 OURS = "nextoken"
-PEER_FORMAT = {"exact": "BF16", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}  # what each precision is held against
+PEER_FORMAT = {"exact": "BF16", "bf16": "BF16", "q8": "Q8_0", "q6": "Q8_0", "q4": "Q4_0"}  # what each is held against
 FORMATS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M")  # as a precision: nextoken runs that very file
 ANY_FORMAT = ""  # on a peer's sample that every precision is held against
 

@@ -28,6 +28,7 @@ from nextoken.graph.patches import Patches
 from nextoken.probes.prediction import Prediction
 from nextoken.probes.prompt_lists import Prompts, Token, Tokens, one_or_many, pairs_of, readings
 from nextoken.probes.summary import summarise
+from nextoken.quant.formats import CALIBRATED
 from nextoken.retrieval.encoder import Encoder
 from nextoken.sampling import Sampler, log_softmax
 from nextoken.system import memory
@@ -63,10 +64,10 @@ def load(
 ) -> Model:
     """Load a hub id, a folder, a .gguf file, or "toy".
 
-    `precision` is "exact", "bf16", or quantization to "q8" or "q4". `context` lowers the model's own. `speculate` is
-    speculative decoding, which changes no reply. `chat_template` is a template's text. `cache_bytes` caps the KV and
-    prefix cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are prepared.
-    `adapter` is a LoRA adapter's folder or hub id; given as `source`, an adapter brings its own base model.
+    `precision` is "exact", "bf16", or quantization to "q8", "q6" or "q4". `context` lowers the model's own.
+    `speculate` is speculative decoding, which changes no reply. `chat_template` is a template's text. `cache_bytes`
+    caps the KV and prefix cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are
+    prepared. `adapter` is a LoRA adapter's folder or hub id; given as `source`, an adapter brings its own base model.
     `draft` names a smaller model with the same vocabulary, to draft for this one.
     """
     # Whatever can be refused without the model is refused before it is downloaded.
@@ -89,9 +90,9 @@ def load(
     context = context or (checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context)
     if draft is not None:
         _require(checkpoint, "generate", "take a draft model")
-    if checkpoint.pooling and str(precision) == "q4":
-        message = f"precision q4 is calibrated on text that a model writes, and {checkpoint.name} writes none. Use q8."
-        raise OptionError(message, "precision")
+    if checkpoint.pooling and str(precision) in CALIBRATED:
+        cause = f"precision {precision} is calibrated on text that a model writes, and {checkpoint.name} writes none"
+        raise OptionError(f"{cause}. Use q8.", "precision")
     speculate = speculate and not checkpoint.pooling
     tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
     smaller = None if draft is None else _draft_checkpoint(draft, checkpoint)

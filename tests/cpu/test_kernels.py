@@ -80,7 +80,9 @@ def test_quantized_matmul_and_embedding(grid):
     check_matmul(rig, "y", 5e-6)
 
 
-@pytest.mark.parametrize(("precision", "width", "loss"), [("q8", 20, 0.02), ("q8", 576, 0.02), ("q4", 100, 0.25)])
+@pytest.mark.parametrize(
+    ("precision", "width", "loss"), [("q8", 20, 0.02), ("q8", 576, 0.02), ("q6", 100, 0.04), ("q4", 100, 0.25)]
+)
 def test_matmul_of_weights_quantized_at_load(monkeypatch, precision, width, loss):
     monkeypatch.setattr("nextoken.quant.calibration.Calibration.run", lambda _: None)  # it needs a whole model
     rig, weight = Rig(TOKENS), dense(77, width)

@@ -5,6 +5,7 @@ import gc
 import mmap
 import os
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -188,9 +189,10 @@ def test_what_is_no_size_is_refused(value):
 
 
 def test_a_model_larger_than_memory_names_both_sizes_and_what_would_fit(monkeypatch):
-    sizes = {name: load(precision=name, speculate=False).engine.backend.weight_bytes for name in ("exact", "q8", "q4")}
-    assert sizes["exact"] > sizes["q8"] > sizes["q4"]
-    for free, cure in [(sizes["exact"] - 1, "q8 would fit"), (sizes["q8"] - 1, "q4 would fit"), (0, "smaller model")]:
+    names = "exact", "q8", "q6", "q4"
+    sizes = {name: load(precision=name, speculate=False).engine.backend.weight_bytes for name in names}
+    cures = [(sizes[larger] - 1, f"{smaller} would fit") for larger, smaller in pairwise(names)]
+    for free, cure in [*cures, (0, "smaller model")]:
         monkeypatch.setattr(memory, "available", lambda free=free: free)
         needs = f"need {memory.show(sizes['exact'])} of memory, and {memory.show(free)} is available"
         with pytest.raises(CapacityError, match=f"{needs}.*{cure}"):

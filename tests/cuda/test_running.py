@@ -77,3 +77,8 @@ def test_a_missing_device_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(OptionError, match=r"built without CUDA|no NVIDIA device"):
         nextoken.load("toy", backend="cuda")
+
+
+def test_q6_is_refused_by_name():
+    with pytest.raises(OptionError, match=r"q6 in whole bytes.*Use q8"):
+        nextoken.load("toy", "q6", "cuda")

@@ -117,7 +117,7 @@ def test_draft_tokens_are_rolled_back_on_the_reference_too(tiny, kind):
 @pytest.mark.parametrize("kind", ["experts", "convolutions", "delta"])
 def test_lossy_precisions_stay_near_exact(tiny, kind):
     exact = nextoken.load(tiny(kind)).logits(PROMPT)
-    for precision, most in (("q8", 0.06), ("q4", 0.7)):
+    for precision, most in (("q8", 0.06), ("q6", 0.2), ("q4", 0.7)):
         error = np.linalg.norm(nextoken.load(tiny(kind), precision).logits(PROMPT) - exact, axis=1)
         assert 0 < np.median(error / np.linalg.norm(exact, axis=1)) < most
 

@@ -1,4 +1,4 @@
-"""The promised KL divergence of `q8` and `q4`, against llama.cpp's formats as the gguf package makes them.
+"""The promised KL divergence of `q8`, `q6` and `q4`, against llama.cpp's formats as the gguf package makes them.
 
 The yardstick runs in transformers. Like llama.cpp, it quantizes each matmul's inputs to Q8_0, and keeps a Q4_0
 model's tied embedding in Q8_0. Its KV cache is float32, which only makes it harder to beat.
@@ -69,9 +69,9 @@ def exact():
 
 
 # The manual promises 1.1 for q8. The README says that it is about half, which the tighter bound holds it to.
-@pytest.mark.parametrize(("precision", "kind", "promise"), [("q8", Type.Q8_0, 0.7), ("q4", Type.Q4_0, 0.7)])
-def test_mean_kl_is_within_the_promised_multiple_of_llama_cpps(exact, precision, kind, promise):
+@pytest.mark.parametrize(("kind", "promises"), [(Type.Q8_0, {"q8": 0.7, "q6": 1.0}), (Type.Q4_0, {"q4": 0.7})])
+def test_mean_kl_is_within_the_promised_multiple_of_llama_cpps(exact, kind, promises):
     ids, expected = exact
-    ours = kl(expected, nextoken.load(SMOL, precision=precision).logits(ids))
     theirs = kl(expected, yardstick_logits(ids, kind))
-    assert 0 < ours <= promise * theirs
+    for precision, promise in promises.items():
+        assert 0 < kl(expected, nextoken.load(SMOL, precision=precision).logits(ids)) <= promise * theirs, precision

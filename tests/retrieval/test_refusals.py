@@ -45,6 +45,7 @@ def test_each_task_needs_its_kind_of_model(embedder, reranker, embedder_folder):
             model.embed(["a"])
     for options, cause in (
         ({"backend": "cuda"}, "does not run bidirectional attention"),
+        ({"precision": "q6"}, "Use q8"),
         ({"precision": "q4"}, "Use q8"),
         ({"draft": "toy"}, "cannot take a draft model"),
     ):

@@ -10,7 +10,7 @@ from nextoken.graph.weights import Weights
 from nextoken.system import memory
 
 BACKENDS = ("auto", "cpu", "cuda", "reference")
-PRECISIONS = ("exact", "bf16", "q8", "q4")
+PRECISIONS = ("exact", "bf16", "q8", "q6", "q4")
 
 
 def open_backend(

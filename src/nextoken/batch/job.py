@@ -36,7 +36,8 @@ class Job:
         if (found := self._fingerprint(model.checkpoint, model.engine.backend.name)) != self.fingerprint:
             raise CheckpointError(
                 f"{self.source} was loaded as {found}, but this job began with {self.fingerprint}. Give every node "
-                "the same files (for a hub model, name a commit: owner/name@COMMIT) and, at q4, the same NEXTOKEN_ISA."
+                "the same files (for a hub model, name a commit: owner/name@COMMIT) and, at q6 or q4, the same "
+                "NEXTOKEN_ISA."
             )
         return model
 
@@ -51,10 +52,11 @@ class Job:
     def _fingerprint(self, checkpoint: Checkpoint, backend: str) -> str:
         if backend in ("auto", "cpu"):
             from nextoken.backends.cpu.kernels.isa import choose
+            from nextoken.quant.formats import CALIBRATED
 
-            # Instruction sets round alike, but without fused multiply-add, in calibrating q4 and in bfloat16 products.
+            # Instruction sets round alike, but without fused multiply-add, in calibration and in bfloat16 products.
             isa, precision = choose(), self.load.get("precision")
-            own = isa.plain or precision == "q4" or (precision == "bf16" and isa.bfloat16)
+            own = isa.plain or precision in CALIBRATED or (precision == "bf16" and isa.bfloat16)
             backend = f"cpu-{isa.name}" if own else "cpu"
         return f"{backend}-{checkpoint.identity}"
 

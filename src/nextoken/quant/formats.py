@@ -10,7 +10,9 @@ from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Codes, Grid, Weights
 from nextoken.quant.hadamard import ROTATION
 
-BITS = {"q8": 8, "draft": 5, "q4": 4}
+BITS = {"q8": 8, "q6": 7, "draft": 5, "q4": 4}  # of most matrices
+CALIBRATED = ("q6", "q4")
+SIX_BIT_ROLES = ("query", "output", "gate")  # at q6: a weight of these loses about half as much by it as others do
 HEAD_BITS = 5  # at least
 ROW_PADDING = 32  # the size budget allows for a back end that pads rows to a multiple of this
 
@@ -58,6 +60,9 @@ def choose_formats(plan: Plan, weights: Weights, precision: str) -> dict[str, Fo
             formats[name] = Format("bfloat16", rounds_inputs=True)
         else:
             formats[name] = _rotated(max(BITS[precision], HEAD_BITS if _is_head(plan, name) else 0))
+    if precision == "q6" and not keep:
+        robust = (name for op in _matmuls(plan) if op.role in SIX_BIT_ROLES for name in matrices_of(op))
+        formats |= {name: _rotated(6) for name in robust if formats[name].rotated}
     if precision == "q4" and not keep:
         _spend_spare_bytes(plan, formats)
     return formats
@@ -70,6 +75,10 @@ def rotated_grids(formats: dict[str, Format]) -> dict[str, Grid]:
 
 def _rotated(bits: int) -> Format:
     return Format(Grid(bits, ROTATION), rotated=True)
+
+
+def _matmuls(plan: Plan) -> list[ops.Linear | ops.ExpertLinear]:
+    return [op for op in plan.ops if isinstance(op, ops.Linear | ops.ExpertLinear)]
 
 
 def _is_head(plan: Plan, name: str) -> bool:
@@ -101,9 +110,8 @@ def _spend_spare_bytes(plan: Plan, formats: dict[str, Format]) -> None:
 def _most_sensitive(plan: Plan) -> Iterator[tuple[str, ...]]:
     """Matrices in the order of what a bit gains for its bytes. The experts of one matmul go together."""
     shared_keys = any(isinstance(op, ops.Attend) and op.attention.kv_heads < op.attention.heads for op in plan.ops)
-    matmuls = [op for op in plan.ops if isinstance(op, ops.Linear | ops.ExpertLinear)]
     for role in ("value", *(["key"] if shared_keys else []), "down", "up", "gate"):
-        found = [matrices_of(op) for op in matmuls if op.role == role]
+        found = [matrices_of(op) for op in _matmuls(plan) if op.role == role]
         while found:  # the last and first layers matter most
             yield found.pop()
             found.reverse()

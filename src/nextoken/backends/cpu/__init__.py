@@ -28,7 +28,7 @@ def open_cpu(
     precision = precision or ("q8" if is_quantized(weights) else "exact")
     size = prepared_bytes(plan, weights, precision)
     if size > (free := memory.available()):
-        sizes = {name: prepared_bytes(plan, weights, name) for name in ("exact", "q8", "q4")}
+        sizes = {name: prepared_bytes(plan, weights, name) for name in ("exact", "q8", "q6", "q4")}
         memory.require(f"precision {precision}", {f"precision {name}": size for name, size in sizes.items()})
     isa = isas.choose()
     thread_pool = ThreadPool(threads or default_threads(), isa)

@@ -14,7 +14,7 @@ from nextoken.backends.cpu.weights.quant_kernels import CpuKernels
 from nextoken.backends.cpu.weights.store import Store, packed_bytes
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Grid, Weights
-from nextoken.quant.formats import QuantizedMatrix, choose_formats, is_quantized, rotated_grids
+from nextoken.quant.formats import CALIBRATED, QuantizedMatrix, choose_formats, is_quantized, rotated_grids
 from nextoken.system import disk_cache
 
 
@@ -25,7 +25,7 @@ class Preparation:
         plan, weights, self._overlay = _apart(plan, weights, precision)
         self._plan, self._weights, self._precision, self._isa = plan, weights, precision, isa
         self._formats = choose_formats(plan, weights, precision)
-        self._calibrated = precision == "q4" and not is_quantized(weights)
+        self._calibrated = precision in CALIBRATED and not is_quantized(weights)
 
     def cached(self, threads: int = 1) -> Store | None:
         """The store, if the disk cache has it. An adapter is not in the cache, so all adapters share their base's."""
@@ -40,7 +40,7 @@ class Preparation:
         store = Store(plan, self._formats, isa)
         store.fill(self._weights, threads, progress)
         if self._calibrated:
-            from nextoken.backends.cpu.calibration import CpuModel  # only a first load at q4 pays for these imports
+            from nextoken.backends.cpu.calibration import CpuModel  # only calibration pays for these imports
             from nextoken.quant.calibration import Calibration
 
             grids, model = rotated_grids(self._formats), CpuModel(plan, store, isa, threads)

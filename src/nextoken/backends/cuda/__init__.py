@@ -58,6 +58,8 @@ def open_cuda(
         raise OptionError(f"The cuda back end does not run {' or '.join(kinds)}; use backend='cpu'.", "backend")
     if weights.adapter:
         raise OptionError("The cuda back end does not run adapters; use backend='cpu', or merge it in.", "backend")
+    if precision == "q6":
+        raise OptionError("The cuda back end would keep q6 in whole bytes, and save nothing. Use q8.", "precision")
     if not _installed():
         raise OptionError(f"The cuda back end {_INSTALL}.", "backend")
 

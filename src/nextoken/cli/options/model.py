@@ -26,7 +26,7 @@ class ModelOptions:
         str | None, option("Model", "A LoRA adapter's folder or hub id, to apply to the model.", metavar="NAME")
     ] = None
     precision: Annotated[
-        str | None, option("Model", "exact (the default), bf16, or quantization to q8 or q4.", metavar="NAME")
+        str | None, option("Model", "exact (the default), bf16, or quantization to q8, q6 or q4.", metavar="NAME")
     ] = None
     backend: Annotated[str, option("Model", "auto (the default), cpu, cuda or reference.", metavar="NAME")] = "auto"
     threads: Annotated[int | None, option("Model", "CPU threads. Default: one for each usable core.")] = None

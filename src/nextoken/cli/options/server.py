@@ -64,10 +64,11 @@ class ServedOptions(ModelOptions):
 
 
 def _within_reach(options: ModelOptions) -> ModelOptions:
-    """Options meant for several models. `context` lowers only a longer one, and an encoder has q8 in place of q4."""
+    """Options meant for several models. `context` lowers only a longer one, and an encoder has q8 for q6 or q4."""
     from nextoken.checkpoint import open_checkpoint
+    from nextoken.quant.formats import CALIBRATED
 
     checkpoint = open_checkpoint(options.model)
     own = checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context
-    precision = "q8" if checkpoint.pooling and options.precision == "q4" else options.precision
+    precision = "q8" if checkpoint.pooling and options.precision in CALIBRATED else options.precision
     return replace(options, context=options.context and min(options.context, own), precision=precision)
