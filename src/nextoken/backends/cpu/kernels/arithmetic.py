@@ -183,7 +183,7 @@ def dot_bytes(sums: Value, codes: Value, quad: Value, signed: bool) -> Value:
             quad = intrinsic("llvm.x86.avx2.psign.b", octets, quad, codes)
             codes = select(codes < 0, 0 - codes, codes)
         pairs = intrinsic("llvm.x86.avx2.pmadd.ub.sw", words, codes, quad)
-        return sums + intrinsic("llvm.x86.avx2.pmadd.wd", lanes, pairs, const(words, 1))
+        return pinned(sums + intrinsic("llvm.x86.avx2.pmadd.wd", lanes, pairs, const(words, 1)))
 
     if family:
         return _by_register(native, sums, codes, quad.splat())

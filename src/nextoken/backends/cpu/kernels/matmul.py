@@ -88,8 +88,8 @@ def _quantized(
             dots = [[QuadSums(start, together, signed) for _ in halves] for start in starts]
             with loop(0, grid.group // 4, run) as first:
                 lines = block.at(group * form.group_bytes + first * (LINE * grid.bits // 8) + form.header_bytes)
-                ahead.lines(run * grid.bits // 4)
                 for quad in range(run):
+                    ahead.lines((quad + 1) * grid.bits // 4 - quad * grid.bits // 4)
                     weights = [codes(form, lines, quad, half) for half in halves]
                     weights = [weight ^ -0x7F7F7F80 for weight in weights] if signed else weights
                     for x, row in zip(inputs, dots, strict=True):
@@ -138,8 +138,8 @@ def matmul(tile: Tile, form: Layout, width: int) -> None:
     whole = tile_rows if vectors == 2 else min(tile_rows // 2, 2)  # tokens for which a whole panel fits in registers
     variants = {tokens: _register_tile(form, width, tokens, tokens <= whole) for tokens in range(1, tile_rows + 1)}
     size, tiles = form.panel_bytes(width), ceil_div(tile.rows, tile_rows)
-    # One tile streams its weights. Several reuse them from the cache, and share the fetching of the next panel.
-    lead, pace = select(tiles > 1, const(I64, size), AHEAD), ceil_div(const(I64, 64), tiles)
+    # One pass streams its weights. Several reuse them from the cache, and share the fetching of the next panel.
+    lead, pace = select(tile.rows > whole, const(I64, size), AHEAD), ceil_div(const(I64, 64), tiles)
     small, larger = tile.rows // tiles, tile.rows % tiles
     with loop(0, ceil_div(tile.columns, PANEL)) as panel:
         w, done = weights.at(panel * size), Var(0)
