@@ -3,27 +3,51 @@
 import numpy as np
 import pytest
 
-from nextoken.engine.speculative.estimates import MAX_TOKENS, Draft, DraftToken, Estimates
+from nextoken.engine.speculative.costs import MAX_TOKENS
+from nextoken.engine.speculative.estimates import Draft, DraftToken, Estimates
 
 CURVES = {  # measured points: tokens in a step, and its cost in one-token steps
     "memory bounds it": {1: 1, 4: 1.03, 6: 1.06, 8: 1.18, 16: 1.27},
     "arithmetic bounds it from three tokens on": {1: 1, 2: 1, 3: 1.27, 16: 4.6},
+    "a jump": {1: 1, 6: 1.3, 7: 1.7, 16: 3.1},
     "no token is free": {1: 1, 16: 12},
 }
 
 
-@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
-def test_the_sizes_chosen_are_nearly_the_best(curve):
-    draw, estimates = np.random.default_rng(0), Estimates()
-    costs = np.interp(np.arange(1, MAX_TOKENS + 1), list(curve), list(curve.values()))
+def share_of_the_best(estimates, curve, steps, draw, batch_size=1, slowdown=lambda count: 1):
+    """The speed of the sizes that it chooses, over that of the best sizes."""
+    costs = np.interp(np.arange(batch_size, MAX_TOKENS + 1, batch_size), list(curve), list(curve.values()))
     chosen, best = [], []
-    for step in range(600):
-        chances = draw.beta(1, 2) * draw.uniform(0.4, 0.95) ** np.arange(MAX_TOKENS - 1)
+    for step in range(steps):
+        chances = draw.beta(1, 2) * draw.uniform(0.4, 0.95) ** np.arange(len(costs) - 1)
         draft = Draft([DraftToken(chance, 0, index - 1, None) for index, chance in enumerate(chances)])
-        count = 0 if estimates.needs_plain_step else estimates.best_length(draft, 1)[0]
+        count = 0 if estimates.costs.needs_plain_step else estimates.best_length(draft, batch_size)[0]
         context = 1 + step // 100 % 2 / 5  # longer in every other reply
-        estimates.record_step(count + 1, costs[count] * context * draw.lognormal(0, 0.05), drafted=count > 0)
+        seconds = costs[count] * context * draw.lognormal(0, 0.05) * slowdown(count)
+        estimates.costs.record((count + 1) * batch_size, seconds, drafted=count > 0)
         speedups = np.cumsum([1, *chances]) / costs
         chosen.append(speedups[count])
         best.append(speedups.max())
-    assert np.mean(chosen) > 0.95 * np.mean(best)
+    return np.mean(chosen) / np.mean(best)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
+def test_the_sizes_chosen_are_nearly_the_best(curve, batch_size):
+    assert share_of_the_best(Estimates(), curve, 600, np.random.default_rng(0), batch_size) > 0.97
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("steps", [12, 300])
+@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
+def test_a_busy_spell_does_no_lasting_harm(curve, steps, seed):
+    draw, estimates = np.random.default_rng(seed), Estimates()
+    share_of_the_best(estimates, curve, steps, draw, slowdown=lambda count: draw.uniform(1, 20))
+    assert share_of_the_best(estimates, curve, 300, draw) > 0.95
+
+
+def test_sizes_that_were_dear_are_tried_again():
+    draw, estimates, curve = np.random.default_rng(0), Estimates(), CURVES["memory bounds it"]
+    share_of_the_best(estimates, curve, 300, draw, slowdown=lambda count: 1 + count)
+    share_of_the_best(estimates, curve, 1500, draw)
+    assert share_of_the_best(estimates, curve, 300, draw) > 0.95

@@ -73,8 +73,8 @@ class ModelDrafter(Drafter):
                 if first.token != hint:
                     break
             pending, start = [chain[-1].token], length + len(chain) - 1
-            if step_seconds := self._estimates.step_seconds:
-                self._cost += (min((perf_counter() - began) / step_seconds, 1.0) - self._cost) / 16
+            if step_seconds := self._estimates.costs.step_seconds:
+                self._cost += (min((perf_counter() - began) / step_seconds, 1.5 * self._cost) - self._cost) / 8
             cost += self._cost
             if chance * self._acceptance < self._speedup * self._cost + self._estimates.least_chance(1):
                 break

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, QuantizedCopy
 from nextoken.engine.kv.pages import PagePool
 from nextoken.engine.sequence import Sequence
+from nextoken.engine.speculative.costs import MAX_TOKENS
 from nextoken.engine.speculative.drafter import Drafter, Room
-from nextoken.engine.speculative.estimates import MAX_TOKENS, Draft, DraftToken, Estimates
+from nextoken.engine.speculative.estimates import Draft, DraftToken, Estimates
 from nextoken.engine.speculative.models import SMALLEST, QuantizedDrafter, SmallModelDrafter
 from nextoken.engine.speculative.ngram import NgramDrafter
 from nextoken.engine.speculative.table import NgramTable
@@ -55,14 +56,14 @@ class Speculation:
     def learn(self, batch_size: int, tokens: int, seconds: float) -> None:
         """After a step of so many tokens. Draft tokens that were left out of it get their verdict too."""
         if self._pending:
-            self.estimates.record_step(tokens, seconds, drafted=tokens > batch_size)
+            self.estimates.costs.record(tokens, seconds, drafted=tokens > batch_size)
         for sequence, length, draft in self._pending:
             self.estimates.record_verdicts(draft, sequence.tokens[length:])
         self._pending = []
 
     def _draft(self, sequence: Sequence, room: Room) -> list[DraftToken]:
         best, count, speedup = Draft([]), 0, 0.0
-        for drafter in () if self.estimates.needs_plain_step else self.drafters:
+        for drafter in () if self.estimates.costs.needs_plain_step else self.drafters:
             if (draft := drafter.propose(sequence, room, speedup)) is not None:
                 best, (count, speedup) = draft, self.estimates.best_length(draft, room.batch_size)
         self._pending.append((sequence, len(sequence.tokens), best))
