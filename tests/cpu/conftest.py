@@ -1,4 +1,5 @@
 import pytest
+from support.bfloat import multiply_in_bfloat16
 
 from nextoken.backends.cpu.kernels.isa import runnable
 
@@ -11,5 +12,6 @@ def isa(request, monkeypatch):
 
 
 @pytest.fixture(params=["exact", "bf16", "q8", "q4"])
-def precision(request):
+def precision(request, monkeypatch):
+    multiply_in_bfloat16(monkeypatch)
     return request.param

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from support.bfloat import multiply_in_bfloat16
 from support.rig import GRIDS, Rig, assert_near, assert_same_bits, coded, dense, normal
 from support.synthetic import ids, load
 
@@ -53,14 +54,16 @@ def test_dense_matmul_and_embedding(dtype, rows, width):
 
 
 @pytest.mark.parametrize(("dtype", "rows", "width"), [("float32", 257, 20), ("float16", 17, 7), ("bfloat16", 101, 576)])
-def test_bf16_rounds_both_operands_and_sums_in_float32(dtype, rows, width):
+@pytest.mark.parametrize("paired", [True, False])
+def test_bf16_rounds_weights_and_for_a_dot_product_inputs_too(monkeypatch, paired, dtype, rows, width):
+    multiply_in_bfloat16(monkeypatch, paired)
     rig, weight, x = Rig(TOKENS), dense(rows, width, dtype), normal(TOKENS, width)
     x[0, :2] = 1 + 2**-8, 1 + 3 * 2**-8  # ties
     rig.matmul("y", rig.given("x", x), weight)
     check_matmul(rig.open("bf16"), "y", 0.02)
-    x, weight = (array.astype("bfloat16").astype(np.float32) for array in (x, weight.floats()))
+    rounded, weight = (array.astype("bfloat16").astype(np.float32) for array in (x, weight.floats()))
     assert_same_bits(rig.backend.weight("y"), weight)
-    assert_near(rig.run()["y"], x.astype(np.float64) @ weight.T, 3e-6)
+    assert_near(rig.run()["y"], (rounded if paired else x).astype(np.float64) @ weight.T, 3e-6)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # signalling NaNs are among them
@@ -96,7 +99,8 @@ def test_matmul_of_weights_quantized_at_load(monkeypatch, precision, width, loss
     [*((name, dense(45, 20)) for name in ("exact", "bf16", "q8")), ("q8", coded(45, 96, GRIDS["Q4_1"]))],
     ids=["dense", "paired", "quantized", "with a minimum"],
 )
-def test_a_matmul_passes_on_nan_and_infinity_in_their_own_tokens(precision, weight):
+def test_a_matmul_passes_on_nan_and_infinity_in_their_own_tokens(monkeypatch, precision, weight):
+    multiply_in_bfloat16(monkeypatch)
     x = normal(6, weight.shape[1])
     x[:3, -1], x[3] = SPECIALS, 0
     rig = Rig(6)

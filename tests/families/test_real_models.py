@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.bfloat import multiply_in_bfloat16
 from support.tiny import assert_same_model, in_float64
 
 import nextoken
@@ -39,10 +40,11 @@ def test_greedy_ids(pair, penalty):
     assert model.generate(ids, max_tokens=16, repetition_penalty=penalty).ids == expected
 
 
-def test_bf16_is_nearer_to_exact_than_transformers_in_bfloat16_is():
+def test_bf16_is_nearer_to_exact_than_transformers_in_bfloat16_is(monkeypatch):
     import torch
     from transformers import AutoModelForCausalLM
 
+    multiply_in_bfloat16(monkeypatch)  # the less exact way
     exact, narrow = (nextoken.load(MODELS[2], precision=name, speculate=False) for name in ("exact", "bf16"))
     ids = exact.encode(np.__doc__)[:24]
     with torch.no_grad():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.bfloat import multiply_in_bfloat16
 from support.families import CASES
 from support.probing import assert_near, some_ids
 from support.tiny import write_tiny
@@ -48,7 +49,8 @@ def test_a_pattern_has_the_same_bits_however_its_prompt_is_split(load):
         np.testing.assert_array_equal(head[name], whole[name][:, :21, :21])
 
 
-def test_at_bf16_a_head_whose_input_is_unchanged_keeps_its_bits(load):
+def test_at_bf16_a_head_whose_input_is_unchanged_keeps_its_bits(load, monkeypatch):
+    multiply_in_bfloat16(monkeypatch)
     model = load("pre", precision="bf16")
     ids = some_ids(model, 9)
     np.testing.assert_array_equal(model.logits(ids, {"*.hook_attn_in": lambda value, _: value}), model.logits(ids))

@@ -21,7 +21,7 @@ ROW_PADDING = 32  # the size budget allows for a back end that pads rows to a mu
 class Format:
     stored: str | Grid  # as in `Tensor`: a floating-point dtype, or integer codes
     rotated: bool = False  # quantized here, after the rotation of `hadamard.py`; other codes are a checkpoint's own
-    rounds_inputs: bool = False  # bfloat16 weights that multiply activations in bfloat16 too
+    rounds_inputs: bool = False  # bfloat16 weights that may multiply activations in bfloat16 too
 
 
 @dataclass(frozen=True)

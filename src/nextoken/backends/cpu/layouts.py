@@ -153,10 +153,11 @@ Layout = Dense | Paired | Quantized
 Activations = Bf16Activations | Int8Activations
 
 
-def layout_of(form: Format) -> Layout:
+def layout_of(form: Format, bfloat_dots: bool) -> Layout:
+    """Without an instruction for `bfloat_dots`, rounding activations would cost both time and precision."""
     if isinstance(form.stored, Grid):
         return Quantized(form.stored, form.rotated)
-    return Paired() if form.rounds_inputs else Dense(form.stored)
+    return Paired() if form.rounds_inputs and bfloat_dots else Dense(form.stored)
 
 
 def input_bytes(form: Layout, width: int) -> int:

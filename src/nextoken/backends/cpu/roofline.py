@@ -35,6 +35,7 @@ class RooflineBenchmark:
         self._data[..., ::4096] = 1  # untouched pages would all be one page of zeros
 
     def measure(self, precision: str) -> Roofline:
+        precision = "exact" if precision == "bf16" and not self._isa.bfloat16 else precision
         operands, to_a_lane = OPERANDS.get(precision, ("int8", 4))
         reading = self._best_time(kernels.read(), self._data.shape[-1])
         multiplying = self._best_time(kernels.multiply(operands), MULTIPLICATIONS)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 
 from nextoken.backends.cpu.kernels.vector import (
@@ -239,17 +239,6 @@ def dot_words(sums: Value, pairs: Value, pair: Value) -> Value:
     return reduce(add, ((pairs << s).shift_signed(16) * (pair << s).shift_signed(16).splat() for s in (16, 0)), sums)
 
 
-def bfloat_products() -> list[Callable[[Value, Value, Value], Value]]:
-    """Functions of (sums, pairs, pairs) that, in turn, add each lane's dot product of two bfloat16 pairs to its sum.
-
-    Without an instruction for it they are two multiply-adds, in that instruction's order. A tile that finishes one
-    before it starts the other needs fewer registers.
-    """
-
-    def native(sums: Value, a: Value, b: Value) -> Value:
-        return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", VF, sums, *(x.bits(vector(BF16, 32)) for x in (a, b)))
-
-    def product(second: int, sums: Value, a: Value, b: Value) -> Value:
-        return fma(widen_bfloat(a, second), widen_bfloat(b, second), sums)
-
-    return [native] if isa().bfloat16 else [partial(product, 1), partial(product, 0)]
+def dot_bfloats(sums: Value, a: Value, b: Value) -> Value:
+    """Add to each lane the products of its two bfloat16 in `a` and in `b`. Only where `Isa.bfloat16`."""
+    return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", VF, sums, *(x.bits(vector(BF16, 32)) for x in (a, b)))

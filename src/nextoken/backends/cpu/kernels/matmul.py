@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from nextoken.arrays import ceil_div, round_up
 from nextoken.backends.cpu.kernels.arithmetic import (
-    QuadSums, abs_max, bfloat_products, floats, fma, hadamard, lanes_below, maximum, narrow_bfloat, prefetch,
+    QuadSums, abs_max, dot_bfloats, floats, fma, hadamard, lanes_below, maximum, narrow_bfloat, prefetch,
     quads_together, round_scaled, sum_lanes,
 )  # fmt: skip
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
@@ -60,12 +60,11 @@ def _paired(width: int, w: Value, xs: Sequence[Value], halves: Sequence[int], ah
     sums = [[Var(floats(0)) for _ in halves] for _ in xs]
     with loop(0, ceil_div(width, 2)) as k:
         ahead.lines(2)
-        for product in bfloat_products():
-            weights = [w.at(k * LINE + 64 * half).load(VI) for half in halves]
-            for x, row in zip(xs, sums, strict=True):
-                value = x.at(k * 4).load(I32).splat()
-                for weight, sum in zip(weights, row, strict=True):
-                    sum.set(product(sum.get(), weight, value))
+        weights = [w.at(k * LINE + 64 * half).load(VI) for half in halves]
+        for x, row in zip(xs, sums, strict=True):
+            value = x.at(k * 4).load(I32).splat()
+            for weight, sum in zip(weights, row, strict=True):
+                sum.set(dot_bfloats(sum.get(), weight, value))
     return sums
 
 
@@ -133,8 +132,6 @@ def _register_tile(form: Layout, width: int, tokens: int, whole: bool) -> Callab
 def matmul(tile: Tile, form: Layout, width: int) -> None:
     out, x, weights = tile.buffer(), tile.buffer(), tile.buffer().start
     tile_rows, vectors = isa().integer_tile if isinstance(form, Quantized) else isa().float_tile
-    if isinstance(form, Paired) and vectors == 1:  # widening the pairs takes registers too
-        tile_rows = max(tile_rows - 1, 2)
     whole = tile_rows if vectors == 2 else min(tile_rows // 2, 2)  # tokens for which a whole panel fits in registers
     variants = {tokens: _register_tile(form, width, tokens, tokens <= whole) for tokens in range(1, tile_rows + 1)}
     size, tiles = form.panel_bytes(width), ceil_div(tile.rows, tile_rows)

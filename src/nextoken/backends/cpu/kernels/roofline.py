@@ -3,7 +3,7 @@
 from functools import reduce
 from operator import add
 
-from nextoken.backends.cpu.kernels.arithmetic import bfloat_products, dot_bytes, fma, prefetch
+from nextoken.backends.cpu.kernels.arithmetic import dot_bfloats, dot_bytes, fma, prefetch
 from nextoken.backends.cpu.kernels.calling import Tile, kernel
 from nextoken.backends.cpu.kernels.matmul import AHEAD
 from nextoken.backends.cpu.kernels.vector import I32, VF, VI, Var, const, isa, loop
@@ -37,8 +37,7 @@ def multiply(tile: Tile, operands: str) -> None:
             if operands == "float32":
                 sum.set(fma(weights.bits(VF), x.bits(VF), sum.get()))
             elif operands == "bfloat16":
-                for product in bfloat_products():
-                    sum.set(product(sum.get(), weights, x))
+                sum.set(dot_bfloats(sum.get(), weights, x))
             elif isa().dot in ("vnni", "sdot"):
                 sum.set(dot_bytes(sum.get(), weights, x.lane(), False))
             else:  # or the multiplication would be hoisted out of the loop

@@ -15,7 +15,9 @@ def _panels(rows: Array) -> Array:
 
 
 def pack_dense(form: Dense, rows: Array, out: Array) -> None:
-    """`out` is [panels, panel bytes]."""
+    """`out` is [panels, panel bytes]. Rows are in its type, or else are rounded to bfloat16."""
+    if rows.itemsize > form.item:
+        rows = _bfloats(rows, rows.shape[1])
     unit = np.dtype(f"u{form.item}")
     panels, target = _panels(rows.view(unit)), out.view(unit).reshape(len(out), -1, PANEL)
     if form.dtype == "bfloat16":
@@ -28,11 +30,15 @@ def pack_dense(form: Dense, rows: Array, out: Array) -> None:
 
 def pack_pairs(rows: Array, out: Array) -> None:
     """Round floating-point rows to bfloat16, in the `Paired` layout."""
+    pack_dense(Dense("float32"), _bfloats(rows, round_up(rows.shape[1], 2)).view(np.float32), out)
+
+
+def _bfloats(rows: Array, width: int) -> Array:
     from ml_dtypes import bfloat16  # a slow import, which other precisions may not need
 
-    narrow = np.zeros((len(rows), round_up(rows.shape[1], 2)), bfloat16)
+    narrow = np.zeros((len(rows), width), bfloat16)
     narrow[:, : rows.shape[1]] = rows
-    pack_dense(Dense("float32"), narrow, out)
+    return narrow
 
 
 def pack_codes(form: Quantized, rows: Codes, out: Array) -> None:

@@ -78,7 +78,7 @@ class Lora:
 
 
 def packed_bytes(plan: Plan, formats: Mapping[str, Format]) -> int:
-    layouts = {name: layout_of(form) for name, form in formats.items()}
+    layouts = {name: layout_of(form, bfloat_dots=True) for name, form in formats.items()}  # never the smaller
     return sum(sum(weight_bytes(shape, layouts.get(name))) for name, shape in plan.weights.items())
 
 
@@ -94,7 +94,7 @@ class Store:
         self._vectors: dict[str, Floats] = {}
         rest = self.memory
         for name in sorted(plan.weights, key=lambda name: name == "embed"):  # a tied head is read last
-            shape, form = plan.weights[name], layout_of(formats[name]) if name in formats else None
+            shape, form = plan.weights[name], layout_of(formats[name], isa.bfloat16) if name in formats else None
             numbers, scales = weight_bytes(shape, form)
             if form is None:
                 self._vectors[name] = rest[:numbers].view(np.float32)
