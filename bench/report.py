@@ -35,6 +35,8 @@ def main(arguments: list[str] | None = None, root: Path = ROOT) -> None:
     options = parser.parse_args(arguments)
     if not options.files and (options.variants or options.chart or options.publish):
         parser.error("give the samples file that python -m bench wrote")
+    if options.publish and not options.hardware:
+        parser.error("name the machine with --hardware, as the results do if they have it already")
     runs, samples = [], []
     for path in options.files:
         try:

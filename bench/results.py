@@ -67,13 +67,8 @@ def summarise_runs(
 
 
 def updated(old: Sequence[Source], new: Sequence[Source]) -> list[Source]:
-    """The new cells take the place of the same old ones. The others stay, under their own source."""
-    measured = {cell.key for source in new for cell in source.cells}
-    rest = (replace(source, cells=[cell for cell in source.cells if cell.key not in measured]) for source in old)
-    sources = [source for source in rest if source.cells] + list(new)
-    if len(machines := {source.hardware for source in sources}) > 1:
-        raise PublishingError(
-            f"the results would mix machines: {sorted(machines)}. If they are the same one, name it with --hardware; "
-            "to start afresh, empty the results file."
-        )
-    return sources
+    """The new cells take the place of the same machine's same old ones. The others stay, under their own source."""
+    measured = {(source.hardware, cell.key) for source in new for cell in source.cells}
+    rest = (replace(s, cells=[cell for cell in s.cells if (s.hardware, cell.key) not in measured]) for s in old)
+    machines = [source.hardware for source in (*old, *new)]
+    return sorted((s for s in (*rest, *new) if s.cells), key=lambda source: machines.index(source.hardware))

@@ -11,7 +11,7 @@ from bench.pages import CHART, RESULTS, SPEED, TABLES, pages
 from bench.results import load
 
 PUBLISHED = load(ROOT / RESULTS)
-CELL = ("speed", "SmolLM2-135M-Instruct", "q8", "decode")
+CELL = (PUBLISHED[0].hardware, "speed", "SmolLM2-135M-Instruct", "q8", "decode")
 SAME_MACHINE, VERSION = ["--hardware", PUBLISHED[0].hardware], ["--version", "llama.cpp", "b1"]
 
 
@@ -26,7 +26,7 @@ def checkout(tmp_path):
 def run_file(folder, rate, commit="abc1234"):
     """One run, in which llama.cpp decodes 100 tokens a second."""
     run = {"run": f"at {rate}", "processor": "Some CPU", "threads": 2, "commit": commit, "arguments": ["@peers"]}
-    where = {"run": run["run"], "row": "speed", "model": CELL[1], "variant": "", "measure": "decode"}
+    where = {"run": run["run"], "row": "speed", "model": CELL[2], "variant": "", "measure": "decode"}
     ours = where | {"engine": "nextoken", "precision": "q8", "value": rate}
     theirs = where | {"engine": "llama.cpp", "precision": "Q8_0", "value": 100}
     (path := folder / f"{rate}.jsonl").write_text("\n".join(map(json.dumps, (run, ours, theirs))))
@@ -34,7 +34,7 @@ def run_file(folder, rate, commit="abc1234"):
 
 
 def by_key(sources):
-    return {cell.key: (source.commit, cell) for source in sources for cell in source.cells}
+    return {(source.hardware, *cell.key): (source.commit, cell) for source in sources for cell in source.cells}
 
 
 def test_the_committed_pages_are_those_of_the_results_file():
@@ -54,10 +54,18 @@ def test_publishing_replaces_the_measured_cells_with_the_median_of_the_runs(chec
     assert "7,000 (70.00×)" in (checkout / CHART).read_text(encoding="utf-8")
 
 
+def test_another_machine_gets_tables_of_its_own(checkout):
+    report.main([run_file(checkout, 900), "--publish", "--hardware", "an abacus", *VERSION], checkout)
+    assert load(checkout / RESULTS)[:-1] == PUBLISHED
+    assert "9.00" in (checkout / TABLES).read_text(encoding="utf-8").partition("## On an abacus")[2]
+    assert "9.00" in (checkout / SPEED).read_text(encoding="utf-8").partition("**On an abacus**")[2]
+    assert (checkout / CHART).read_bytes() == (ROOT / CHART).read_bytes()
+
+
 @pytest.mark.parametrize(
     ("commit", "arguments", "message"),
     [
-        ("abc1234", VERSION, "would mix machines"),
+        ("abc1234", VERSION, "name the machine"),
         ("abc1234", SAME_MACHINE, "--version PEER VERSION for llama.cpp"),
         ("def5678", SAME_MACHINE + VERSION, "must share one processor, thread count and commit"),
     ],
