@@ -21,7 +21,7 @@ def share_of_the_best(estimates, curve, steps, draw, batch_size=1, slowdown=lamb
     for step in range(steps):
         chances = draw.beta(1, 2) * draw.uniform(0.4, 0.95) ** np.arange(len(costs) - 1)
         draft = Draft([DraftToken(chance, 0, index - 1, None) for index, chance in enumerate(chances)])
-        count = 0 if estimates.costs.needs_plain_step else estimates.best_length(draft, batch_size)[0]
+        count = estimates.best_length(draft, batch_size)[0] if estimates.worth_drafting(batch_size) else 0
         context = 1 + step // 100 % 2 / 5  # longer in every other reply
         seconds = costs[count] * context * draw.lognormal(0, 0.05) * slowdown(count)
         estimates.costs.record((count + 1) * batch_size, seconds, drafted=count > 0)

@@ -134,6 +134,9 @@ class _Draft(QuantizedCopy):
     def open(self):
         return self
 
+    def compile(self, plan):
+        pass
+
     def step(self, plan, segments):
         self._backend._salt = 1
         return self._backend.step(plan, segments)

@@ -85,6 +85,10 @@ class Backend(ABC):
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         """Run `plan`, which `Editor.prepare` made. Not reentrant."""
 
+    def compile(self, plan: Plan) -> object:
+        """Do now what the first step of `plan` would wait for."""
+        return None
+
     @abstractmethod
     def copy_block(self, kind: Kind, source: int, target: int) -> None: ...
 

@@ -58,14 +58,17 @@ class CpuBackend(Backend):
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, self._vocabulary, self.layout, self.tree_room)
         self.cache.commit(batch)
-        program = self._programs[plan] = self._programs.pop(plan) if plan in self._programs else self._compile(plan)
-        return program.run(self, segments, BatchTables(batch, self._span))
+        return self.compile(plan).run(self, segments, BatchTables(batch, self._span))
 
-    def _compile(self, plan: Plan) -> Program:
-        if len(self._programs) >= MAX_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        workspace = Fixed(self._workspace.ctypes.data, 1, 0, len(self._workspace) // self.thread_pool.threads)
-        return Program(Lowering(plan, self.store, self.cache, workspace), self.isa, self.thread_pool, self._arena)
+    def compile(self, plan: Plan) -> Program:
+        if (program := self._programs.pop(plan, None)) is None:
+            if len(self._programs) >= MAX_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            workspace = Fixed(self._workspace.ctypes.data, 1, 0, len(self._workspace) // self.thread_pool.threads)
+            lowering = Lowering(plan, self.store, self.cache, workspace)
+            program = Program(lowering, self.isa, self.thread_pool, self._arena)
+        self._programs[plan] = program  # the latest is last
+        return program
 
     def copy_block(self, kind: Kind, source: int, target: int) -> None:
         self.cache.memories[kind].copy(source, target)

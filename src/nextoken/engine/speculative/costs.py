@@ -9,10 +9,12 @@ from math import log
 
 import numpy as np
 
+from nextoken.arrays import Array
+
 MAX_TOKENS = 16  # in a speculative step, over all its sequences
 PROBES = (4, 128)  # steps between two plain ones, at first and at most
 FORGETTING = 0.995  # for each step. As timings fade the prior returns, so sizes that looked dear are tried again.
-OUTLIER = 0.4  # a comparison that is further than this from a curve, in logarithms, counts no more against it
+NOISE = 0.1  # of a comparison, in logarithms
 REFIT = 32  # steps of one size between two fits
 
 
@@ -21,10 +23,16 @@ def _curve(slope: float, knee: int, later_slope: float) -> list[float]:
     return [1 + slope * (min(size, knee) - 1) + later_slope * max(size - knee, 0) for size in sizes]
 
 
-_LATER_SLOPES = (0.03, 0.06, 0.09, 0.13, 0.18, 0.24, 0.3, 0.37, 0.45, 0.6, 0.8)
+def _loss(errors: Array, scale: float) -> Array:
+    """An error far beyond `scale`, as from a stall, counts little more."""
+    losses: Array = scale * np.log1p(errors / scale)
+    return losses
+
+
+_LATER_SLOPES = (0.03, 0.06, 0.09, 0.13, 0.18, 0.24, 0.3, 0.37, 0.45, 0.6, 0.75, 1.0)
 _CURVES = [_curve(*shape) for shape in product((0, 0.02, 0.05), (1, 2, 3, 4, 6, 8, 12), _LATER_SLOPES)]
 _LOGS = np.log(_CURVES).T.copy()  # [size, curve]
-_PRIOR = np.abs(_LOGS.T - np.log(_curve(0.02, 3, 0.04))).mean(axis=1)
+_PRIOR = _loss(np.abs(_LOGS.T - np.log(_curve(0.02, 3, 0.04))).mean(axis=1), 0.25)  # it favours cheap drafts
 
 
 class StepCosts:
@@ -50,7 +58,7 @@ class StepCosts:
         self._unfitted_steps += 1
         if count != before or self._unfitted_steps >= REFIT:
             errors = np.abs(_LOGS[count] - _LOGS[before] - log(seconds / its_seconds))
-            self._losses = self._losses * FORGETTING**self._unfitted_steps + np.minimum(errors, OUTLIER)
+            self._losses = self._losses * FORGETTING**self._unfitted_steps + _loss(errors, NOISE)
             self.relative, self._unfitted_steps = _CURVES[(self._losses + _PRIOR).argmin()], 0
         single = seconds / self.relative[count]
         usual = self.step_seconds or single

@@ -7,6 +7,7 @@ from nextoken.engine.speculative.costs import MAX_TOKENS, StepCosts
 
 PRIOR_WEIGHT, MEMORY = 16, 64  # verdicts that a prior is worth, and that an acceptance rate remembers
 OVERHEAD = 0.04  # of a step: what draft tokens cost outside the back end, where it is not measured
+DEAR = 0.5  # where a draft token needs this chance, too few have it to repay the search
 
 
 class DraftToken(NamedTuple):
@@ -40,7 +41,10 @@ class Estimates:
         """Below this, no draft token is worth what it adds to a step."""
         costs = self.costs.relative
         one, two = (costs[min(size * batch_size, MAX_TOKENS)] / costs[batch_size] - 1 for size in (2, 3))
-        return max(min(one + OVERHEAD, two / 2), 0.03)
+        return max(min(one + OVERHEAD, two / 2) if 3 * batch_size <= MAX_TOKENS else one + OVERHEAD, 0.03)
+
+    def worth_drafting(self, batch_size: int) -> bool:
+        return not self.costs.needs_plain_step and self.least_chance(batch_size) < DEAR
 
     def best_length(self, draft: Draft, batch_size: int) -> tuple[int, float]:
         """How many of the draft's tokens promise the most tokens for the time, and that speed-up."""

@@ -41,7 +41,9 @@ class ModelDrafter(Drafter):
         """Its pages for the sequence and a draft, and how many of the sequence's tokens they hold."""
 
     def _use(self, backend: Backend | None) -> None:
-        self._backend, self.weight_bytes = backend, backend.weight_bytes if backend else 0
+        if backend:
+            backend.compile(self._plan)
+            self._backend, self.weight_bytes = backend, backend.weight_bytes
 
     def propose(self, sequence: Sequence, room: Room, rival: float) -> Draft | None:
         if room.batch_size > 1 or self._backend is None:  # in company, it would keep the others waiting

@@ -28,7 +28,8 @@ class DraftModel(NamedTuple):
 class Speculation:
     def __init__(self, target: Backend, tokenizer: Tokenizer, model: DraftModel | None) -> None:
         self._target, self.estimates = target, Estimates()
-        ngrams = NgramDrafter(self.estimates, NgramTable(tokenizer) if target.weight_bytes >= SMALLEST else None)
+        self._table = NgramTable(tokenizer) if target.weight_bytes >= SMALLEST else None
+        ngrams = NgramDrafter(self.estimates, self._table)
         self.drafters: list[Drafter] = [ngrams]  # cheapest first
         if model and isinstance(model.weights, Backend):
             self.drafters.append(SmallModelDrafter(model.weights, model.plan, ngrams, self.estimates))
@@ -41,6 +42,8 @@ class Speculation:
         self._pending = []
         share = min(MAX_TOKENS // len(batch) - 1, MAX_DRAFT_TOKENS)
         if share < 1 or any(count > 1 for _, count in batch):
+            if self._table and any(sequence.request.max_tokens > 1 for sequence, _ in batch):
+                self._table.load()  # a first prefill waits for the compiler, which leaves the other cores free
             return {}
         drafts = {}
         for sequence, _ in batch:
@@ -63,7 +66,7 @@ class Speculation:
 
     def _draft(self, sequence: Sequence, room: Room) -> list[DraftToken]:
         best, count, speedup = Draft([]), 0, 0.0
-        for drafter in () if self.estimates.costs.needs_plain_step else self.drafters:
+        for drafter in self.drafters if self.estimates.worth_drafting(room.batch_size) else ():
             if (draft := drafter.propose(sequence, room, speedup)) is not None:
                 best, (count, speedup) = draft, self.estimates.best_length(draft, room.batch_size)
         self._pending.append((sequence, len(sequence.tokens), best))
