@@ -48,7 +48,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=["speed"], help="kinds of work")
     add("--models", nargs="+", default=["135M"], help="hub ids, folders or SmolLM2-Instruct sizes")
     add("--precisions", nargs="+", choices=[*PEER_FORMAT, *FORMATS], default=["q8"], help="a GGUF type runs that file")
-    add("--draft", metavar="MODEL", help="a smaller model that drafts in the rows replies and speculation")
+    add("--draft", metavar="MODEL", help="a smaller model that drafts in the rows replies, speculation and memory")
     add("--skip", nargs="+", default=[], metavar="PATTERN", help="leave out 'ROW MODEL ENGINE PRECISION VARIANT'")
     add("--threads", type=positive, default=os.cpu_count(), help="for every engine")
     add("--out", type=Path, default=Path("bench-results.jsonl"), help="samples are appended here")

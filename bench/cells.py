@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from bench.samples import ANY_FORMAT, OURS, Sample, peer_format
+from bench.samples import OURS, Sample, rival_formats
 from bench.stats import Summary, summarise
 
 TASK, MEAN_OF_TASKS = "task ", "mean of the tasks"
@@ -54,7 +54,7 @@ def cells(samples: Sequence[Sample]) -> list[Cell]:
     ours = (sample for sample in samples if sample.engine == OURS and not sample.variant)
     for (row, model, precision), own in grouped(ours, lambda s: (s.row, s.model, s.precision)).items():
         rivals = [s for s in samples if (s.row, s.model) == (row, model) and s.engine != OURS]
-        rivals = [s for s in rivals if s.precision in (peer_format(precision), ANY_FORMAT)]
+        rivals = [s for s in rivals if s.precision in rival_formats(precision)]
         runs = [
             _by_measure(taken + [s for s in rivals if s.run == run or row in UNTIMED_ROWS])
             for run, taken in grouped(own, lambda s: s.run).items()

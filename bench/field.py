@@ -12,7 +12,7 @@ from typing import Any
 
 from bench.engines.llama import Programs, Server
 from bench.engines.process import Worker
-from bench.samples import FORMATS, OURS, Log, Sample
+from bench.samples import DRAFTED, FORMATS, OURS, Log, Sample
 from bench.stats import figure, turns
 from bench.subject import Subject, UnavailableError, read_prose
 
@@ -46,10 +46,11 @@ class Field:
 
     def ours(self, variant: str = "", environment: Mapping[str, str] | None = None, **load: object) -> list[Contender]:
         """nextoken at each precision that is held against this format."""
-        contenders = self.wanted([Contender(OURS, variant, precision) for precision in self.precisions])
+        suffix = DRAFTED if "draft" in load else ""
+        contenders = self.wanted([Contender(OURS, variant, precision + suffix) for precision in self.precisions])
         for contender in contenders:
             with self.attempt(contender):
-                options = self.load_options(contender.precision) | load
+                options = self.load_options(contender.precision.removesuffix(DRAFTED)) | load
                 contender.adapter = self._worker(sys.executable, "ours:Nextoken", options, environment or {})
         return contenders
 
@@ -68,7 +69,7 @@ class Field:
                 settings = dict(settings)
                 if "draft" in settings and not self.draft:
                     continue
-                contender = Contender(peer, variant, self.kind)
+                contender = Contender(peer, variant, self.kind + DRAFTED * ("draft" in settings))
                 if matches(f"{self.subject.name} {self.kind}", settings.pop("only", ["*"])) and self.wanted(
                     [contender]
                 ):

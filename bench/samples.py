@@ -11,11 +11,19 @@ from pathlib import Path
 OURS = "nextoken"
 PEER_FORMAT = {"exact": "BF16", "bf16": "BF16", "q8": "Q8_0", "q6": "Q8_0", "q4": "Q4_0"}  # what each is held against
 FORMATS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M")  # as a precision: nextoken runs that very file
+DRAFTED = "+draft"  # ends the precision of an engine that has a draft model
 ANY_FORMAT = ""  # on a peer's sample that every precision is held against
 
 
 def peer_format(precision: str) -> str:
+    precision = precision.removesuffix(DRAFTED)
     return PEER_FORMAT.get(precision, precision)
+
+
+def rival_formats(precision: str) -> set[str]:
+    """Only nextoken with a draft model meets peers that have it too."""
+    kind = peer_format(precision)
+    return {kind, ANY_FORMAT, kind + DRAFTED if precision.endswith(DRAFTED) else kind}
 
 
 @dataclass(frozen=True)

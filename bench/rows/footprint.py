@@ -9,7 +9,7 @@ from contextlib import closing
 
 from bench.engines.process import Child, Worker
 from bench.field import TRANSFORMERS, Contender, Field
-from bench.samples import ANY_FORMAT, OURS
+from bench.samples import ANY_FORMAT, DRAFTED, OURS
 
 CACHE_VARIABLE = "NEXTOKEN_CACHE"
 MEGABYTE = 1e6
@@ -63,9 +63,10 @@ def _first_token(field: Field, contender: Contender, environment: Mapping[str, s
 def memory(field: Field) -> None:
     """Peak resident memory of a process that loads with an empty disk cache, of one with a warm one, and of `score`."""
     options = field.options
-    for ours in field.wanted([Contender(OURS, "", precision) for precision in field.precisions]):
+    suffix, draft = (DRAFTED, {"draft": field.draft.source}) if field.draft else ("", {})
+    for ours in field.wanted([Contender(OURS, "", precision + suffix) for precision in field.precisions]):
         with field.attempt(ours), tempfile.TemporaryDirectory() as cache:
-            load = field.load_options(ours.precision)
+            load = field.load_options(ours.precision.removesuffix(DRAFTED)) | draft
             for state in ("cold", "warm"):
                 with closing(Worker(sys.executable, "bench.engines.ours:Nextoken", load, {CACHE_VARIABLE: cache})) as w:
                     _record_peak(field, ours, f"{state} load and reply", w.memory(options.prompt_tokens, score=False))

@@ -98,3 +98,12 @@ def test_divergence_is_the_textbook_kl_on_the_second_half_of_each_chunk(tmp_path
     p, q = ((np.exp(x) / np.exp(x).sum(axis=1, keepdims=True))[ids[:, 8:15]] for x in (base, other))
     assert result.kl == pytest.approx((p * np.log(p / q)).sum(axis=-1).mean(), abs=1e-4)
     assert result.agreement == pytest.approx((p.argmax(axis=-1) == q.argmax(axis=-1)).mean())
+
+
+def test_a_peer_with_a_draft_model_meets_only_nextoken_with_one():
+    rates = [("q8", "nextoken", 12), ("q8+draft", "nextoken", 30), ("Q8_0", "p", 10), ("Q8_0+draft", "p", 15)]
+    taken = [
+        Sample("1", "replies", "m", precision, engine, precision * (engine == "p"), "x", rate)
+        for precision, engine, rate in rates
+    ]
+    assert {cell.precision: cell.ratios[FASTEST] for cell in cells(taken)} == {"q8": 1.2, "q8+draft": 2}
