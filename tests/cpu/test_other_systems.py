@@ -13,7 +13,8 @@ from nextoken import OptionError
 from nextoken.architecture import Attention
 from nextoken.backends.cpu.kernels import jit, lora, pointwise, roofline
 from nextoken.backends.cpu.kernels.isa import ISAS, with_extras
-from nextoken.backends.cpu.kernels.matmul import matmul
+from nextoken.backends.cpu.kernels.matmul import matmul, quantize
+from nextoken.backends.cpu.kernels.panels import embed
 from nextoken.backends.cpu.layouts import Dense, Paired
 from nextoken.backends.reference import ACTIVATIONS
 
@@ -41,7 +42,7 @@ def kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "_addresses", watched := Watched(jit._addresses))
         watched.asked = set()
-        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4"), ("hybrid", "bf16")):
+        for name, precision in (("rotary", "exact"), ("learned", "q8"), ("hybrid", "q4")):
             load(name, precision=precision).generate(ids(3), max_tokens=1)
         load("learned").gradients(ids(3), 1)
         load("learned").trace(ids(3), "*.hook_pattern")
@@ -57,7 +58,7 @@ def kernels():
         rig.open("q8").run()
     jit._addresses.update(watched)
     others = {lora.lora_up(Dense("bfloat16")), pointwise.columns(20)}
-    return watched.asked | others | {roofline.read(), *map(roofline.multiply, ("float32", "bfloat16", "int8"))}
+    return watched.asked | others | {roofline.read(), *map(roofline.multiply, ("float32", "int8"))}
 
 
 def test_no_kernel_is_left_out(kernels):
@@ -81,7 +82,10 @@ def test_object_code_stands_alone(kernels, triple, processor, name, allowed):
 
 def test_bf16_uses_the_dot_product_of_a_processor_that_has_one():
     isa = with_extras(ISAS[0], {"avx512bf16"})
-    code = jit.object_code(matmul(Paired(), 64), "kernel", isa, target_machine("x86_64-unknown-linux-gnu", "", isa))
+    machine = target_machine("x86_64-unknown-linux-gnu", "", isa)
+    for kernel in (roofline.multiply("bfloat16"), quantize(Paired.activations, True), embed(Paired(), "id")):
+        assert not symbols(jit.object_code(kernel, "kernel", isa, machine))[1]
+    code = jit.object_code(matmul(Paired(), 64), "kernel", isa, machine)
     vdpbf16ps = rb"\x62[\x02-\xf2][\x06-\x7e][\x40\x48\x50\x58]\x52"  # EVEX.512.F3.0F38.W0 52
     assert len(re.findall(vdpbf16ps, code)) == 2 * sum(range(isa.float_tile[0] + 1))  # each tile's accumulators
     assert not symbols(code)[1]
