@@ -94,7 +94,12 @@ class Server(Child):
         body = {"prompt": ids, "n_predict": new_tokens, "ignore_eos": not may_stop, "cache_prompt": True}
         body |= {"temperature": 0, "repeat_penalty": penalty, "repeat_last_n": self.context if penalty != 1 else 0}
         with self.awake():
-            result = self._request("/completion", body)
+            try:
+                result = self._request("/completion", body)
+            except ConnectionError as error:
+                if "incomplete UTF-8" not in str(error):
+                    raise
+                return {"rate": None, "text": ""}  # ik_llama.cpp cannot report a reply that ends within a character
         timings = result["timings"]  # both builds start `predicted_ms` at the first token
         rate = rate_after_first(timings["predicted_n"], timings["predicted_ms"] / 1e3)
         return {"rate": rate, "text": result["content"]}
