@@ -24,6 +24,9 @@ class Isa:
     integer_tile: tuple[int, int]
     attention_tile: tuple[int, int]
     pause: str | None = None  # the instruction for a spinning thread
+    # Up to so many rows take one pass over the weights, with only their integer sums in registers. A second pass would
+    # add a third to a step that memory bounds; but longer prompts are 3% faster in the tiles above.
+    streaming_rows: int = 0
 
     @property
     def plain(self) -> bool:
@@ -45,7 +48,7 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 ISAS = (  # best first
-    Isa("avx512", _AVX512, 16, "vnni", (12, 2), (6, 2), (6, 4), "x86"),
+    Isa("avx512", _AVX512, 16, "vnni", (12, 2), (6, 2), (6, 4), "x86", streaming_rows=12),
     Isa("avxvnni", (*_AVX2, "avxvnni"), 8, "vnni", (6, 1), (6, 1), (6, 1), "x86"),
     Isa("avx2", _AVX2, 8, "pmadd", (6, 1), (4, 1), (6, 1), "x86"),
     Isa("neon", ("neon", "dotprod"), 4, "sdot", (6, 1), (4, 1), (6, 1), "arm"),

@@ -21,8 +21,7 @@ from nextoken.backends.cpu.layouts import (
 from nextoken.quant.hadamard import ROTATION
 
 # Bytes by which prefetches lead when each weight is used once. On Zen 5, 8 KB ahead into L1 saves 4% to 9% of a step
-# of 1 to 6 tokens over 4 KB into L2. Prefetching at barriers or past the caches gains nothing, and neither do more
-# accumulators or other tile heights.
+# of 1 to 6 tokens over 4 KB into L2. Prefetching at barriers or past the caches gains nothing.
 AHEAD = 8192
 
 Sums = list[list[Var]]  # [token][half of the panel]
@@ -74,7 +73,7 @@ def _quantized(
     grid, groups = form.grid, form.block // form.grid.group
     signed = grid.bits == 8 and isa().signed_bytes
     together = min(quads_together(grid.bits), grid.group // 4)
-    run = max(form.run, 4, together)
+    run = max(form.run, together, 4 if len(xs) <= isa().integer_tile[0] else 1)  # unrolling takes time to compile
     sums = [[Var(floats(0)) for _ in halves] for _ in xs]
     with loop(0, round_up(width, form.block) // form.block) as index:
         block = w.at(index * form.block_bytes)
@@ -132,9 +131,10 @@ def _register_tile(form: Layout, width: int, tokens: int, whole: bool) -> Callab
 def matmul(tile: Tile, form: Layout, width: int) -> None:
     out, x, weights = tile.buffer(), tile.buffer(), tile.buffer().start
     tile_rows, vectors = isa().integer_tile if isinstance(form, Quantized) else isa().float_tile
-    whole = tile_rows if vectors == 2 else min(tile_rows // 2, 2)  # tokens for which a whole panel fits in registers
-    variants = {tokens: _register_tile(form, width, tokens, tokens <= whole) for tokens in range(1, tile_rows + 1)}
-    size, tiles = form.panel_bytes(width), ceil_div(tile.rows, tile_rows)
+    tallest = max(tile_rows, isa().streaming_rows)
+    whole = tallest if vectors == 2 else min(tile_rows // 2, 2)  # tokens for which a whole panel fits in registers
+    variants = {tokens: _register_tile(form, width, tokens, tokens <= whole) for tokens in range(1, tallest + 1)}
+    size, tiles = form.panel_bytes(width), select(tile.rows > tallest, ceil_div(tile.rows, tile_rows), 1)
     # One pass streams its weights. Several reuse them from the cache, and share the fetching of the next panel.
     lead, pace = select(tile.rows > whole, const(I64, size), AHEAD), ceil_div(const(I64, 64), tiles)
     small, larger = tile.rows // tiles, tile.rows % tiles
