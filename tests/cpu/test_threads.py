@@ -13,6 +13,7 @@ from support.rig import assert_same_bits
 from support.synthetic import ids, load, run_script
 
 from nextoken import OptionError
+from nextoken.system.allocation import HUGE_PAGE, Sparse
 
 
 def started_by(action):
@@ -67,6 +68,20 @@ def test_idle_workers_sleep_and_wake_again():
     before = switches()
     model.logits(ids(300))
     assert eventually(lambda: all(now != then for now, then in zip(switches(), before, strict=True)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked")
+def test_an_idle_worker_backs_memory_and_changes_none_of_it():
+    model, memory = used_model(), Sparse(64, HUGE_PAGE // 2)
+    memory.reach(3)
+    memory.rows[:] = 7
+    done, resident = threading.Event(), psutil.Process().memory_info().rss
+    model.engine.backend.thread_pool.when_idle([*memory.prefaults(1000), done.set])
+    model.logits(ids(3))
+    assert done.wait(30)
+    assert psutil.Process().memory_info().rss > resident + 25 * HUGE_PAGE
+    assert (memory.rows == 7).all()
+    assert memory.prefaults(1000) == []
 
 
 def test_workers_end_with_their_model():

@@ -4,8 +4,9 @@ import ctypes
 import mmap
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from nextoken.system.memory import show
 
 HUGE_PAGE = 2 << 20
 MAP_NORESERVE = 0x4000  # Linux's, which the mmap module only names from Python 3.13 on
+MADV_POPULATE_WRITE = 23  # from Linux 5.14 on
 MEM_COMMIT, MEM_RESERVE, MEM_RELEASE, PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4  # Windows's
 
 
@@ -34,6 +36,7 @@ class Sparse:
     def __init__(self, count: int, size: int) -> None:
         self._whole = _map(count * size, sparse=True).reshape(count, size)
         self.address, self.shape, self.rows = self._whole.ctypes.data, self._whole.shape, self._whole[:0]
+        self._prefaulted = 0  # bytes
 
     def reach(self, count: int) -> None:
         if count > len(self.rows):
@@ -42,9 +45,25 @@ class Sparse:
                 _virtual_alloc(added.ctypes.data, added.size, MEM_COMMIT)
             self.rows = self._whole[:count]
 
+    def prefaults(self, count: int) -> list[Callable[[], None]]:
+        """Tasks that have Linux back the first `count` rows, a huge page each. They change no byte, so any thread may
+        run them at any time. In a virtual machine, a first touch can take a millisecond for each megabyte.
+        """
+        start = max(self._prefaulted, self.rows.nbytes) // HUGE_PAGE * HUGE_PAGE
+        wanted = self._whole[:count].reshape(-1)
+        if sys.platform != "linux" or len(wanted) < start + HUGE_PAGE:
+            return []
+        self._prefaulted = stop = len(wanted) // HUGE_PAGE * HUGE_PAGE
+        return [partial(_prefault, wanted[at : at + HUGE_PAGE]) for at in range(start, stop, HUGE_PAGE)]
+
     def copy(self, source: int, target: int) -> None:
         self.reach(max(source, target) + 1)
         self.rows[target] = self.rows[source]
+
+
+def _prefault(memory: Array) -> None:
+    """Through ctypes, which releases the GIL. An older kernel refuses, and nothing is lost."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), MADV_POPULATE_WRITE)
 
 
 def _map(size: int, sparse: bool) -> Array:

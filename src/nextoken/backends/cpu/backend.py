@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nextoken.arrays import Floats, round_up
 from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, Output, Segment
 from nextoken.backends.batch import Batch
-from nextoken.backends.cache import Kind
+from nextoken.backends.cache import PAGE, Kind
 from nextoken.backends.cpu.compiler.jobs import Fixed
 from nextoken.backends.cpu.compiler.lowering import Lowering
 from nextoken.backends.cpu.head_kernels import HeadKernels
@@ -25,6 +25,7 @@ from nextoken.system.allocation import reserve
 
 STEP_WEIGHTS = 25 * 10**10  # tokens × weights in one step: about a second at most, so that Ctrl-C is heard
 MAX_PROGRAMS = 32
+PREFAULT_POSITIONS = 512  # of KV cache memory that is made ready for the next prompt, while no step runs
 
 
 class CpuBackend(Backend):
@@ -57,8 +58,15 @@ class CpuBackend(Backend):
 
     def step(self, plan: Plan, segments: Sequence[Segment]) -> list[Output]:
         batch = Batch(segments, self._vocabulary, self.layout, self.tree_room)
+        pages = self.cache.memories[Kind.PAGES]
+        used = len(pages.rows)
         self.cache.commit(batch)
-        return self.compile(plan).run(self, segments, BatchTables(batch, self._span))
+        outputs = self.compile(plan).run(self, segments, BatchTables(batch, self._span))
+        if len(pages.rows) > used and (size := pages.shape[1]):
+            ahead = min(PREFAULT_POSITIONS // PAGE, self.weight_bytes // 7 // size)  # within the memory budget
+            most = self.layout.blocks[Kind.PAGES].number
+            self.thread_pool.when_idle(pages.prefaults(min(len(pages.rows) + ahead, most)))
+        return outputs
 
     def compile(self, plan: Plan) -> Program:
         if (program := self._programs.pop(plan, None)) is None:

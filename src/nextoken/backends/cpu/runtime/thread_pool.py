@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -73,6 +74,7 @@ def _back_off_functions() -> dict[str, int]:
 class _Worker:
     def __init__(self, loop: Callable[[int, int], None], control: Array, index: int) -> None:
         self.wanted, self._alive = threading.Event(), True
+        self.chores: deque[Callable[[], None]] = deque()
         threading.Thread(target=self._serve, args=(loop, control, index), name="nextoken worker", daemon=True).start()
 
     def _serve(self, loop: Callable[[int, int], None], control: Array, index: int) -> None:
@@ -81,6 +83,8 @@ class _Worker:
             loop(control.ctypes.data, index)
             if not self._alive:
                 return
+            while self.chores and not self.wanted.is_set():
+                self.chores.popleft()()
 
     def stop(self) -> None:
         self._alive = False
@@ -101,6 +105,13 @@ class ThreadPool:
     def borrow(self, other: "ThreadPool") -> None:
         """Run on the workers of a pool of the same size. One thread at a time may then run either."""
         self._lender = None if other is self else other
+
+    def when_idle(self, chores: Iterable[Callable[[], None]]) -> None:
+        """After a step: short tasks for a worker, once no step comes. With one thread they are dropped."""
+        if self._lender:
+            self._lender.when_idle(chores)
+        elif self._process == os.getpid() and self._workers:
+            self._workers[0].chores.extend(chores)
 
     def _start(self) -> None:
         """Also after a fork, which leaves the workers behind."""
