@@ -8,7 +8,8 @@ from nextoken.errors import CapacityError, CheckpointError, NextokenError, Optio
 if TYPE_CHECKING:
     from nextoken.engine import Piece, Reply
     from nextoken.engine.stream import Stream
-    from nextoken.model import Model, load
+    from nextoken.loading import load
+    from nextoken.model import Model
     from nextoken.probes import Trace, combine, copy_from, load_trace, load_traces, mean_of, steer, zero_head
     from nextoken.probes.prediction import Candidate, Decision, Prediction
 
@@ -22,7 +23,7 @@ _HOMES = {
     "Prediction": "probes.prediction",
     "Reply": "engine",
     "Stream": "engine.stream",
-    "load": "model",
+    "load": "loading",
     "Decision": "probes.prediction",
     **dict.fromkeys(
         ("Trace", "combine", "copy_from", "load_trace", "load_traces", "mean_of", "steer", "zero_head"), "probes"

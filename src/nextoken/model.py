@@ -1,34 +1,29 @@
-"""`load` and `Model`: what users hold. They check arguments and hand the work to the engine."""
+"""`Model`: what users hold. It checks arguments and hands the work to the engine."""
 
 from __future__ import annotations  # so that naming a probe's result does not import the probe
 
-import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Never, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from nextoken import probes
 from nextoken.architecture import Task
 from nextoken.arrays import Floats
-from nextoken.backends import open_backend, open_draft, quantized_copy
-from nextoken.backends.base import Backend, Progress
-from nextoken.backends.cache import PAGE, Kind
-from nextoken.checkpoint import Checkpoint, open_checkpoint
+from nextoken.backends import open_backend
+from nextoken.checkpoint import Checkpoint
 from nextoken.engine import Engine, Reply, Request
 from nextoken.engine.builder import Prompt, RequestMaker
-from nextoken.engine.checks import switch, token_ids, whole_number
+from nextoken.engine.checks import switch, token_ids
 from nextoken.engine.keywords import ChatKeywords, GenerateKeywords, PredictKeywords, TraceKeywords
-from nextoken.engine.speculative import DraftModel
 from nextoken.engine.stream import Stream, replies
 from nextoken.errors import CapacityError, OptionError, PromptError
 from nextoken.graph.patches import Patches
 from nextoken.probes.prediction import Prediction
 from nextoken.probes.prompt_lists import Prompts, Token, Tokens, one_or_many, pairs_of, readings
 from nextoken.probes.summary import summarise
-from nextoken.quant.formats import CALIBRATED
 from nextoken.retrieval.encoder import Encoder
 from nextoken.sampling import Sampler, log_softmax
 from nextoken.system import memory
@@ -47,72 +42,6 @@ _TASKS: dict[Task, tuple[str, str]] = {  # what such a model is, and an example
 }
 
 
-def load(
-    source: str | os.PathLike[str] = DEFAULT_MODEL,
-    precision: str | None = None,
-    backend: str = "auto",
-    threads: int | None = None,
-    context: int | None = None,
-    speculate: bool = True,
-    chat_template: str | None = None,
-    cache_bytes: int | str | None = None,
-    progress: Progress | None = None,
-    *,
-    adapter: str | os.PathLike[str] | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    **unknown: Never,
-) -> Model:
-    """Load a hub id, a folder, a .gguf file, or "toy".
-
-    `precision` is "exact", "bf16", or quantization to "q8", "q6" or "q4". `context` lowers the model's own.
-    `speculate` is speculative decoding, which changes no reply. `chat_template` is a template's text. `cache_bytes`
-    caps the KV and prefix cache, as in 10**9 or "1GB". `progress(label, done, total)` is called while weights are
-    prepared. `adapter` is a LoRA adapter's folder or hub id; given as `source`, an adapter brings its own base model.
-    `draft` names a smaller model with the same vocabulary, to draft for this one.
-    """
-    # Whatever can be refused without the model is refused before it is downloaded.
-    for name in unknown:
-        raise OptionError(f"load has no option {name!r}. Sampling options belong to generate, chat and predict.", name)
-    threads = None if threads is None else whole_number("threads", threads, 1)
-    context = None if context is None else whole_number("context", context, 1)
-    cache_bytes = None if cache_bytes is None else memory.byte_count("cache_bytes", cache_bytes)
-    speculate = switch("speculate", speculate, True)
-    if draft is not None and not speculate:
-        raise OptionError("draft is for speculative decoding, which speculate turns off. Leave one out.", "draft")
-    if progress is not None and not callable(progress):
-        raise OptionError(f"progress must be a function of (label, done, total), not {progress!r:.60}.", "progress")
-    if chat_template is not None:
-        from nextoken.chat.template import check_template  # only chat pays for importing Jinja
-
-        check_template(chat_template)
-
-    checkpoint = open_checkpoint(source, context, adapter)
-    context = context or (checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context)
-    if draft is not None:
-        _require(checkpoint, "generate", "take a draft model")
-    if checkpoint.pooling and str(precision) in CALIBRATED:
-        cause = f"precision {precision} is calibrated on text that a model writes, and {checkpoint.name} writes none"
-        raise OptionError(f"{cause}. Use q8.", "precision")
-    speculate = speculate and not checkpoint.pooling
-    tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
-    smaller = None if draft is None else _draft_checkpoint(draft, checkpoint)
-    runner = open_backend(
-        checkpoint.plan,
-        checkpoint.weights,
-        context,
-        backend=backend,
-        precision=precision,
-        threads=threads,
-        cache_bytes=cache_bytes,
-        progress=progress,
-    )
-    _require_one_page(runner)
-    identity = checkpoint.network_identity  # now, since the files may be overwritten while the model is in use
-    drafting, idle_bytes = _draft_model(runner, checkpoint, smaller, context, progress), cache_bytes or IDLE_BYTES
-    engine = Engine(runner, checkpoint.plan, tokenizer, context, speculate, idle_bytes, identity, drafting)
-    return Model(checkpoint, engine)
-
-
 def on_reference(checkpoint: Checkpoint, tokenizer: Tokenizer, context: int) -> Model:
     """A model of weights that were made in memory. The reference back end has nothing to compile or pack."""
     runner = open_backend(checkpoint.plan, checkpoint.weights, context, backend="reference")
@@ -120,45 +49,12 @@ def on_reference(checkpoint: Checkpoint, tokenizer: Tokenizer, context: int) -> 
     return Model(checkpoint, engine)
 
 
-def _require(checkpoint: Checkpoint, task: Task, doing: str) -> None:
+def require_task(checkpoint: Checkpoint, task: Task, doing: str) -> None:
     if (own := checkpoint.architecture.task) != task:
         (kind, _), (needed, example) = _TASKS[own], _TASKS[task]
         raise OptionError(
             f"{checkpoint.name} is {kind}, so it can {own} but cannot {doing}. That needs {needed}, such as {example}.",
             "model",
-        )
-
-
-def _draft_checkpoint(source: str | os.PathLike[str], target: Checkpoint) -> Checkpoint:
-    draft = open_checkpoint(source)
-    _require(draft, "generate", "draft")
-    ours, theirs = (checkpoint.tokenizer.inner.get_vocab() for checkpoint in (target, draft))
-    if differing := ours.items() ^ theirs.items():
-        raise OptionError(
-            f"draft needs the vocabulary of {target.name}, with its {len(ours):,} tokens. {draft.name} has "
-            f"{len(theirs):,}, and they first differ at id {min(id for _, id in differing):,}. "
-            "Choose a smaller model of the same series.",
-            "draft",
-        )
-    return draft
-
-
-def _draft_model(
-    runner: Backend, checkpoint: Checkpoint, smaller: Checkpoint | None, context: int, progress: Progress | None
-) -> DraftModel | None:
-    if smaller:
-        context = min(context, smaller.architecture.context)
-        return DraftModel(smaller.plan, open_draft(runner, smaller.plan, smaller.weights, context, progress))
-    copy = quantized_copy(runner, checkpoint.plan, checkpoint.weights)
-    return DraftModel(checkpoint.plan, copy) if copy else None
-
-
-def _require_one_page(backend: Backend) -> None:
-    if not backend.layout.blocks[Kind.PAGES].number:
-        least = backend.layout.least_bytes
-        raise CapacityError(
-            f"The cache needs at least {least:,} bytes ({memory.show(least)}) for one page of "
-            f"{PAGE} positions. Raise cache_bytes or free some memory."
         )
 
 
@@ -178,12 +74,12 @@ class Model:
     @property
     def request(self) -> RequestMaker:
         """Makes the requests of everything that needs a next token."""
-        _require(self.checkpoint, "generate", "predict a next token")
+        require_task(self.checkpoint, "generate", "predict a next token")
         return self._maker
 
     def encoder(self, task: Literal["embed", "rerank"]) -> Encoder:
         """Makes the requests of `embed` or of `rerank`."""
-        _require(self.checkpoint, task, task)
+        require_task(self.checkpoint, task, task)
         assert self._encoder
         return self._encoder
 
@@ -370,7 +266,7 @@ class Model:
         """A step of a trace, laid open. Step 0 chooses the token after the prompt."""
         if not isinstance(trace, probes.Trace):
             raise OptionError(f"explain takes a trace, not a {type(trace).__name__}; for a prompt, use predict.")
-        _require(self.checkpoint, "generate", "predict a next token")
+        require_task(self.checkpoint, "generate", "predict a next token")
         trace.require(self.checkpoint)
         return trace.prediction(self.tokenizer, step)
 
@@ -524,7 +420,7 @@ class Model:
         return self.request(prompt, max_tokens=0, patches=patches)
 
     def _finished(self, trace: probes.Trace, patches: Patches | None) -> probes.Trace:
-        _require(self.checkpoint, "generate", "predict a next token")
+        require_task(self.checkpoint, "generate", "predict a next token")
         if patches:
             raise OptionError("A trace has already run, so it takes no patches; give a prompt instead.", "patches")
         return trace

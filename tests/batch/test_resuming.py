@@ -102,7 +102,7 @@ def test_it_does_not_follow_the_hubs_main(batch, source, target, tiny_folder, tm
 def test_a_worker_must_have_the_drivers_model(folder):
     job = Job(str(folder)).pinned()
     change_a_weight(folder)
-    result = cluster.Worker(job, str(folder), 1)({"lines": b""})
+    result = cluster.Worker(job, {"source": str(folder), "threads": 1})({"lines": b""})
     assert (result["rows"], f"this job began with {job.fingerprint}" in result["failure"]) == ("", True)
 
 

@@ -84,7 +84,7 @@ def load(name="rotary", fingerprint=None, change=lambda arrays: None, **options)
     weights = Weights(tensors, fingerprint and (lambda: fingerprint))
     words = [f"w{number}" for number in range(VOCABULARY)]
     checkpoint = Checkpoint(name, architecture, plan, weights, Tokenizer.from_words(words, words[-1]))
-    with mock.patch("nextoken.model.open_checkpoint", return_value=checkpoint):
+    with mock.patch("nextoken.loading.open_checkpoint", return_value=checkpoint):
         return nextoken.load(name, **{"backend": "cpu"} | options)
 
 

@@ -1,13 +1,18 @@
 """Back ends replay a plan: `reference` in plain NumPy, `cpu` in threaded vector kernels, `cuda` in Triton's."""
 
 from math import prod
+from typing import TYPE_CHECKING
 
+from nextoken.arrays import Floats
 from nextoken.backends.base import Backend, Progress, QuantizedCopy
 from nextoken.backends.cache import cache_budget
 from nextoken.errors import OptionError
 from nextoken.graph.plan import Plan
 from nextoken.graph.weights import Weights
 from nextoken.system import memory
+
+if TYPE_CHECKING:
+    from nextoken.backends.cpu.linear import PackedLinear
 
 BACKENDS = ("auto", "cpu", "cuda", "reference")
 PRECISIONS = ("exact", "bf16", "q8", "q6", "q4")
@@ -64,6 +69,11 @@ def open_draft(target: Backend, plan: Plan, weights: Weights, context: int, prog
     from nextoken.backends.cpu.backend import CpuBackend
     from nextoken.backends.cpu.draft import open_draft_model
 
-    if not isinstance(target, CpuBackend):
-        raise OptionError(f"The {target.name} back end takes no draft model; use backend='cpu'.", "draft")
+    assert isinstance(target, CpuBackend)
     return open_draft_model(target, plan, weights, context, progress)
+
+
+def pack_linear(weights: Floats) -> "PackedLinear":
+    from nextoken.backends.cpu.linear import PackedLinear
+
+    return PackedLinear(weights)

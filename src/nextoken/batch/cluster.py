@@ -12,18 +12,17 @@ from nextoken.batch.job import Job
 from nextoken.batch.lines import Line
 from nextoken.batch.local_ray import connected
 from nextoken.errors import CapacityError, NextokenError
-from nextoken.model import load
+from nextoken.loading import HEAD, load
 
 BLOCK = 256  # the most lines in one task: enough to fill an engine's batch, and little to redo if a worker dies
 PART_LINES, PART_CHARACTERS = 200_000, 64 << 20  # input is held, and run, one part at a time
 
 
 class Worker:
-    def __init__(self, job: Job, source: str, threads: int) -> None:
+    def __init__(self, job: Job, options: dict[str, Any]) -> None:
         self._job, self._failure = job, ""
-        options: dict[str, Any] = job.load | {"threads": threads}
         try:
-            self._model = job.checked(load(source, **options))
+            self._model = job.checked(load(**options))
         except NextokenError as error:  # raised here, it would reach the user inside Ray's tracebacks
             self._failure = str(error)
 
@@ -45,15 +44,15 @@ def run(job: Job, lines: Iterable[Line], address: str, workers: int | None) -> G
 
         on_gpu = job.load.get("backend") == "cuda"
         workers, threads = _share(ray.cluster_resources(), workers, threads, on_gpu)
-        path = Path(job.source).expanduser()
-        source = str(path.resolve()) if job.source != "toy" and path.exists() else job.source
+        sources = {"source": job.source, "adapter": job.load.get("adapter"), "draft": job.load.get("draft")}
+        options = job.load | {name: _absolute(source) for name, source in sources.items()} | {"threads": threads}
         for part in _parts(lines):
             size = min(BLOCK, ceil_div(len(part), 4 * workers))
             tasks = [{"lines": pickle.dumps(part[start : start + size])} for start in range(0, len(part), size)]
             results = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map(
                 Worker,
                 compute=ray.data.ActorPoolStrategy(size=min(workers, len(tasks))),
-                fn_constructor_args=(job, source, threads),
+                fn_constructor_args=(job, options),
                 num_cpus=threads,
                 num_gpus=int(on_gpu),
             )
@@ -65,6 +64,13 @@ def run(job: Job, lines: Iterable[Line], address: str, workers: int | None) -> G
             except ray.exceptions.RayError as error:
                 reason = str(error).strip().splitlines()[-1]
                 raise NextokenError(f"Ray could not finish the job: {reason} The same command resumes it.") from None
+
+
+def _absolute(source: str | None) -> str | None:
+    """A worker has a working folder of its own. Hub ids and built-in names stay as they are."""
+    if source is None or source in ("toy", HEAD) or not (path := Path(source).expanduser()).exists():
+        return source
+    return str(path.resolve())
 
 
 def _share(resources: dict[str, float], workers: int | None, threads: int | None, on_gpu: bool) -> tuple[int, int]:

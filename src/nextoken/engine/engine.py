@@ -10,7 +10,7 @@ from nextoken.engine.kv.states import open_pool
 from nextoken.engine.request import Request
 from nextoken.engine.scheduler import Scheduler, cache_too_small
 from nextoken.engine.sequence import Piece, Sequence
-from nextoken.engine.speculative import Drafter, DraftModel, Speculation
+from nextoken.engine.speculative import Drafter, DraftHead, DraftModel, Speculation
 from nextoken.engine.turns import Turns
 from nextoken.graph.edits import Editor, Edits
 from nextoken.graph.patches import Patches, PatchFunction, apply_patch
@@ -31,6 +31,7 @@ class Engine:
         idle_bytes: int,
         identity: str | None = None,
         draft: DraftModel | None = None,
+        head: DraftHead | None = None,
     ) -> None:
         """Prefixes that nobody is using may take `idle_bytes` before their pages are reused."""
         self.backend, self.tokenizer, self.context = backend, tokenizer, context
@@ -38,7 +39,8 @@ class Engine:
         empty_pool = self._empty_pool = partial(open_pool, backend, idle_bytes)
         logit_rows = max(LOGIT_BYTES // (4 * plan.vocabulary), 16)
         self.scheduler = Scheduler(empty_pool(), backend.chunk, logit_rows)
-        self.speculation = Speculation(backend, tokenizer, draft) if speculate else None
+        self.speculation = Speculation(backend, tokenizer, draft, head) if speculate else None
+        self._state_tap = head.tap if head else ""
         self._turns = Turns(self.scheduler, empty_pool)
 
     @property
@@ -101,6 +103,8 @@ class Engine:
 
     def _run(self, edits: Edits, batch: list[tuple[Sequence, int]]) -> None:
         drafts = self.speculation.propose(batch, self.scheduler.pool) if self.speculation else {}
+        if self.speculation and drafts:
+            edits = self.speculation.edits
         segments, patched = [], frozenset[str]()
         for sequence, count in batch:
             start, patches = sequence.computed, sequence.request.patches
@@ -150,13 +154,14 @@ class Engine:
         if sequence.computed < len(sequence.tokens):
             return
         sequence.choose(logits[known - 1])
-        if segment.draft_tokens:
-            self._verify(sequence, segment, logits)
+        last = self._verify(sequence, segment, logits) if segment.draft_tokens else -1
+        states = result.taps.get(self._state_tap)
+        sequence.state = None if states is None else states[last]
         if not request.cache:
             sequence.computed = 0
 
-    def _verify(self, sequence: Sequence, segment: Segment, logits: Floats) -> None:
-        """A draft token is accepted only if the sampler chose it anyway, so speculative decoding changes no reply."""
+    def _verify(self, sequence: Sequence, segment: Segment, logits: Floats) -> int:
+        """Accept the draft tokens that the sampler chooses anyway, so no reply changes. Returns the last row used."""
         last = 0
         for row, parent in enumerate(segment.parents or range(segment.draft_tokens), 1):
             if parent == last and segment.ids[row] == sequence.tokens[-1] and not sequence.done:
@@ -165,6 +170,7 @@ class Engine:
                 sequence.computed = sequence.logits_from = sequence.computed + 1
                 sequence.drafted_tokens += 1
                 sequence.choose(logits[last := row])
+        return last
 
 
 def _contained(sequence: Sequence, called: frozenset[str]) -> Patches:

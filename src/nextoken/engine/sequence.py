@@ -70,6 +70,7 @@ class Sequence:
             self.logits_from = min(request.logits_from, self.logits_from)
         self.cached_tokens: int | None = None
         self.drafted_tokens = 0
+        self.state: Floats | None = None  # for a draft head: the hidden state from which the latest token was chosen
         # Tapped or patched: it takes no draft tokens, and no position may run twice.
         self.observed = bool(request.taps or request.patches)
 

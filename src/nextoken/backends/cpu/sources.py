@@ -8,7 +8,10 @@ import xxhash
 
 PACKAGE = Path(__file__).parents[2]
 # These use a back end and cannot be imported by one. Leaving them out spares reading them at every start.
-CALLERS = ("batch", "chat", "cli", "engine", "explorer", "model", "probes", "retrieval", "server", "speed")
+CALLERS = (
+    "batch", "chat", "cli", "distillation", "engine", "explorer", "loading", "model", "probes", "retrieval", "server",
+    "speed",
+)  # fmt: skip
 READERS = ("checkpoint", "families", "text")  # what these read goes into packed weights, but into no kernel
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from nextoken.cli.options.flags import option, size_option
 from nextoken.cli.options.reading import read_text
 from nextoken.cli.rendering.terminal import progress
-from nextoken.model import DEFAULT_MODEL, Model, load
+from nextoken.loading import load
+from nextoken.model import DEFAULT_MODEL, Model
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class ModelOptions:
     cache_bytes: Annotated[int | None, size_option("Model", "Cap the KV and prefix cache, as in 1GB.")] = None
     no_speculate: Annotated[bool, option("Model", "Turn speculative decoding off.", "--no-speculate")] = False
     draft: Annotated[
-        str | None, option("Model", "A smaller model with the same vocabulary, to draft for this one.", metavar="MODEL")
+        str | None,
+        option("Model", "A smaller model to draft for this one; or head, to train a draft head once.", metavar="MODEL"),
     ] = None
     chat_template: Annotated[
         Path | None, option("Model", "A Jinja file to use as the chat template.", metavar="FILE")

@@ -4,6 +4,7 @@ Reading the weights dominates a step, so checking is cheap. The sampler still ch
 """
 
 from nextoken.engine.speculative.drafter import Drafter
+from nextoken.engine.speculative.head import DraftHead
 from nextoken.engine.speculative.policy import DraftModel, Speculation
 
-__all__ = ["DraftModel", "Drafter", "Speculation"]
+__all__ = ["DraftHead", "DraftModel", "Drafter", "Speculation"]

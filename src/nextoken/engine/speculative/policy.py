@@ -11,9 +11,11 @@ from nextoken.engine.sequence import Sequence
 from nextoken.engine.speculative.costs import MAX_TOKENS
 from nextoken.engine.speculative.drafter import Drafter, Room
 from nextoken.engine.speculative.estimates import Draft, DraftToken, Estimates
+from nextoken.engine.speculative.head import DraftHead
 from nextoken.engine.speculative.models import SMALLEST, QuantizedDrafter, SmallModelDrafter
 from nextoken.engine.speculative.ngram import NgramDrafter
 from nextoken.engine.speculative.table import NgramTable
+from nextoken.graph.edits import Edits
 from nextoken.graph.plan import Plan
 from nextoken.text import Tokenizer
 
@@ -26,10 +28,11 @@ class DraftModel(NamedTuple):
 
 
 class Speculation:
-    def __init__(self, target: Backend, tokenizer: Tokenizer, model: DraftModel | None) -> None:
+    def __init__(self, target: Backend, tokenizer: Tokenizer, model: DraftModel | None, head: DraftHead | None) -> None:
         self._target, self.estimates = target, Estimates()
+        self.edits = Edits(taps=(head.tap,) if head else ())  # of a step that may hold drafts
         self._table = NgramTable(tokenizer) if target.weight_bytes >= SMALLEST else None
-        ngrams = NgramDrafter(self.estimates, self._table)
+        ngrams = NgramDrafter(self.estimates, self._table, head)
         self.drafters: list[Drafter] = [ngrams]  # cheapest first
         if model and isinstance(model.weights, Backend):
             self.drafters.append(SmallModelDrafter(model.weights, model.plan, ngrams, self.estimates))

@@ -41,12 +41,21 @@ def address(kernel: Kernel, isa: Isa) -> int:
     return found
 
 
-def run_once(kernel: Kernel, isa: Isa, rows: int, columns: int, *arguments: Array | int) -> None:
-    """Call a kernel on this thread, with arrays for its buffers and one tile that covers them (see `calling.py`)."""
+def bind(kernel: Kernel, isa: Isa, rows: int, columns: int, *arguments: Array | int) -> Callable[[], None]:
+    """A call of a kernel, with arrays for its buffers and one tile that covers them (see `calling.py`)."""
     words: list[int] = []
     for argument in arguments:
         words += (argument,) if isinstance(argument, int) else (argument.ctypes.data, 0, 0, 1, 0, argument.strides[0])
-    _Function(address(kernel, isa))(struct.pack(f"{len(words)}q", *words), 0, 0, rows, 0, columns)
+    function, packed = _Function(address(kernel, isa)), struct.pack(f"{len(words)}q", *words)
+
+    def call(_alive: object = arguments) -> None:
+        function(packed, 0, 0, rows, 0, columns)
+
+    return call
+
+
+def run_once(kernel: Kernel, isa: Isa, rows: int, columns: int, *arguments: Array | int) -> None:
+    bind(kernel, isa, rows, columns, *arguments)()
 
 
 def _load(kernel: Kernel, isa: Isa) -> int:
