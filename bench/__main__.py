@@ -14,7 +14,7 @@ import platformdirs
 from bench.cells import cells
 from bench.field import IK, LLAMA, OPENVINO, TRANSFORMERS, Field
 from bench.rows import ROWS
-from bench.samples import FORMATS, PEER_FORMAT, Log, peer_format
+from bench.samples import FORMATS, HEADED, PEER_FORMAT, Log, peer_format
 from bench.subject import Subject, UnavailableError
 from bench.tables import tables
 
@@ -47,7 +47,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("what to run").add_argument
     add("--rows", nargs="+", choices=ROWS, default=["speed"], help="kinds of work")
     add("--models", nargs="+", default=["135M"], help="hub ids, folders or SmolLM2-Instruct sizes")
-    add("--precisions", nargs="+", choices=[*PEER_FORMAT, *FORMATS], default=["q8"], help="a GGUF type runs that file")
+    precisions = [*PEER_FORMAT, *(precision + HEADED for precision in PEER_FORMAT), *FORMATS]
+    add("--precisions", nargs="+", choices=precisions, default=["q8"], help="a GGUF type runs that file")
     add("--draft", metavar="MODEL", help="a smaller model that drafts in the rows replies, speculation and memory")
     add("--skip", nargs="+", default=[], metavar="PATTERN", help="leave out 'ROW MODEL ENGINE PRECISION VARIANT'")
     add("--threads", type=positive, default=os.cpu_count(), help="for every engine")

@@ -55,12 +55,13 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.drafting", description=__doc__)
     parser.add_argument("--model", default="135M", help="a hub id, a folder or a SmolLM2-Instruct size")
     parser.add_argument("--precision", default="q8")
+    parser.add_argument("--draft", help="a smaller model's hub id or folder, or head")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", type=int, default=64, help="the longest reply")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     load = partial(nextoken.load, Subject(options.model, []).source, options.precision)
-    models, rows = {"off": load(speculate=False), "on": load()}, []
+    models, rows = {"off": load(speculate=False), "on": load(draft=options.draft)}, []
     models["on"].warm()
     for case in options.cases:
         for model in models.values():

@@ -12,7 +12,7 @@ from typing import Any
 
 from bench.engines.llama import Programs, Server
 from bench.engines.process import Worker
-from bench.samples import DRAFTED, FORMATS, OURS, Log, Sample
+from bench.samples import DRAFTED, FORMATS, HEADED, OURS, Log, Sample, undrafted
 from bench.stats import figure, turns
 from bench.subject import Subject, UnavailableError, read_prose
 
@@ -47,7 +47,9 @@ class Field:
     def ours(self, variant: str = "", environment: Mapping[str, str] | None = None, **load: object) -> list[Contender]:
         """nextoken at each precision that is held against this format."""
         suffix = DRAFTED if "draft" in load else ""
-        contenders = self.wanted([Contender(OURS, variant, precision + suffix) for precision in self.precisions])
+        headless = suffix or not load.get("speculate", True)
+        precisions = [precision for precision in self.precisions if not (headless and precision.endswith(HEADED))]
+        contenders = self.wanted([Contender(OURS, variant, precision + suffix) for precision in precisions])
         for contender in contenders:
             with self.attempt(contender):
                 options = self.load_options(contender.precision.removesuffix(DRAFTED)) | load
@@ -59,7 +61,8 @@ class Field:
         machine = {"backend": "cpu", "threads": self.options.threads}
         if precision in FORMATS:
             return {"source": str(self.subject.gguf(precision)), **machine}
-        return {"source": self.subject.source, "precision": precision, **machine}
+        head = {"draft": "head"} if precision.endswith(HEADED) else {}
+        return {"source": self.subject.source, "precision": undrafted(precision), **machine, **head}
 
     def peers(self, work: str, paths: Mapping[str, Any] | None = None, context: int = 0) -> list[Contender]:
         """Each peer in each of its variants for this work. Given a `context`, the llama.cpp builds run as servers."""

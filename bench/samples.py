@@ -12,12 +12,16 @@ OURS = "nextoken"
 PEER_FORMAT = {"exact": "BF16", "bf16": "BF16", "q8": "Q8_0", "q6": "Q8_0", "q4": "Q4_0"}  # what each is held against
 FORMATS = ("BF16", "Q8_0", "Q4_0", "Q4_K_M")  # as a precision: nextoken runs that very file
 DRAFTED = "+draft"  # ends the precision of an engine that has a draft model
+HEADED = "+head"  # ends the precision of nextoken with its learned draft head
 ANY_FORMAT = ""  # on a peer's sample that every precision is held against
 
 
+def undrafted(precision: str) -> str:
+    return precision.partition("+")[0]
+
+
 def peer_format(precision: str) -> str:
-    precision = precision.removesuffix(DRAFTED)
-    return PEER_FORMAT.get(precision, precision)
+    return PEER_FORMAT.get(undrafted(precision), undrafted(precision))
 
 
 def rival_formats(precision: str) -> set[str]:

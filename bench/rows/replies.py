@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from bench.field import PLAIN, Contender, Field
-from bench.samples import DRAFTED, OURS
+from bench.samples import OURS, undrafted
 from bench.subject import read_tasks
 
 PENALTY = 1.1  # nextoken's default on chat models; the peers get it too, so that all write much the same replies
@@ -51,7 +51,7 @@ def _compare(field: Field, with_peers: bool) -> None:
 def _plain(contender: Contender) -> str | None:
     """Which contender is this one with speculative decoding off."""
     drafts = contender.engine == OURS and not contender.variant
-    return str(Contender(OURS, PLAIN, contender.precision.removesuffix(DRAFTED))) if drafts else None
+    return str(Contender(OURS, PLAIN, undrafted(contender.precision))) if drafts else None
 
 
 def _record_speed_ups(field: Field, contenders: list[Contender], task: str, answers: dict[str, dict]) -> None:
