@@ -15,7 +15,7 @@ from nextoken.engine.speculative.head import DraftHead
 from nextoken.engine.speculative.table import GRADES, NgramTable
 
 LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that prompt lookup indexes, longest first
-HEAD_GAIN = 0.1  # of a step: what a pass of the head gains over the table, after a token that stands
+HEAD_GAIN = 0.04  # of a step: what a pass of the head gains over the table, after a token that stands
 _PROBABILITIES = [0.9 * 2 ** (-grade / 2) for grade in range(GRADES)]
 
 Tail = tuple[int, ...]
