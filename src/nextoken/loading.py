@@ -73,7 +73,7 @@ def load(
     tokenizer = checkpoint.tokenizer if chat_template is None else checkpoint.tokenizer.with_template(chat_template)
     head = (
         _draft_head(checkpoint, tokenizer, backend, precision, threads, cache_bytes, progress)
-        if draft == HEAD
+        if isinstance(draft, str) and draft == HEAD
         else None
     )
     smaller = None if draft is None or head else _draft_checkpoint(draft, checkpoint)

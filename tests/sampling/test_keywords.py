@@ -44,7 +44,7 @@ model.compare("a", {"top_q": 1})  # wrong
 def test_mypy_refuses_each_wrong_option_and_no_right_one(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     # Following every import would take a minute, so mypy reads only the files that the signatures are in.
-    names = "__init__.py", "model.py", "engine/keywords.py", "sampling/settings.py"
+    names = "__init__.py", "loading.py", "model.py", "engine/keywords.py", "sampling/settings.py"
     files = [Path(nextoken.__file__).parent / name for name in names]
     command = [sys.executable, "-m", "mypy", "--follow-imports=skip", "--no-site-packages", script, *files]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

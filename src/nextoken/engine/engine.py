@@ -41,6 +41,7 @@ class Engine:
         self.scheduler = Scheduler(empty_pool(), backend.chunk, logit_rows)
         self.speculation = Speculation(backend, tokenizer, draft, head) if speculate else None
         self._state_tap = head.tap if head else ""
+        self._tapping_state = Edits(taps=(self._state_tap,))
         self._turns = Turns(self.scheduler, empty_pool)
 
     @property
@@ -103,8 +104,8 @@ class Engine:
 
     def _run(self, edits: Edits, batch: list[tuple[Sequence, int]]) -> None:
         drafts = self.speculation.propose(batch, self.scheduler.pool) if self.speculation else {}
-        if self.speculation and drafts:
-            edits = self.speculation.edits
+        if self._state_tap and drafts:
+            edits = self._tapping_state
         segments, patched = [], frozenset[str]()
         for sequence, count in batch:
             start, patches = sequence.computed, sequence.request.patches

@@ -15,7 +15,6 @@ from nextoken.engine.speculative.head import DraftHead
 from nextoken.engine.speculative.models import SMALLEST, QuantizedDrafter, SmallModelDrafter
 from nextoken.engine.speculative.ngram import NgramDrafter
 from nextoken.engine.speculative.table import NgramTable
-from nextoken.graph.edits import Edits
 from nextoken.graph.plan import Plan
 from nextoken.text import Tokenizer
 
@@ -30,7 +29,6 @@ class DraftModel(NamedTuple):
 class Speculation:
     def __init__(self, target: Backend, tokenizer: Tokenizer, model: DraftModel | None, head: DraftHead | None) -> None:
         self._target, self.estimates = target, Estimates()
-        self.edits = Edits(taps=(head.tap,) if head else ())  # of a step that may hold drafts
         self._table = NgramTable(tokenizer) if target.weight_bytes >= SMALLEST else None
         ngrams = NgramDrafter(self.estimates, self._table, head)
         self.drafters: list[Drafter] = [ngrams]  # cheapest first
