@@ -51,3 +51,15 @@ def test_sizes_that_were_dear_are_tried_again():
     share_of_the_best(estimates, curve, 300, draw, slowdown=lambda count: 1 + count)
     share_of_the_best(estimates, curve, 1500, draw)
     assert share_of_the_best(estimates, curve, 300, draw) > 0.95
+
+
+@pytest.mark.parametrize(("search", "rests"), [(0.001, False), (0.1, True)])
+def test_a_batch_rests_from_a_search_that_costs_more_than_it_gains(search, rests):
+    estimates, searches = Estimates(), 0
+    estimates.costs.step_seconds = 1.0
+    for _ in range(400):
+        if not estimates.rests(8):
+            searches += 1
+            estimates.record_search([1.05 / estimates.costs.relative[8]] * 8, search)
+    assert 10 < searches < 50 if rests else searches == 400
+    assert not estimates.rests(1)

@@ -7,6 +7,7 @@ from nextoken.engine.speculative.costs import MAX_TOKENS, StepCosts
 
 PRIOR_WEIGHT, MEMORY = 16, 64  # verdicts that a prior is worth, and that an acceptance rate remembers
 OVERHEAD = 0.04  # of a step: what draft tokens cost outside the back end, where it is not measured
+REST = 16  # steps without drafts after a search that does not pay
 DEAR = 0.5  # where a draft token needs this chance, too few have it to repay the search
 
 
@@ -32,6 +33,8 @@ class Estimates:
         self.costs = StepCosts()
         self._acceptance: dict[Hashable, float] = {}
         self._verdicts: dict[Hashable, int] = {}
+        self._payoffs: dict[int, float] = {}  # by batch size: the promised speed-up, less the time to search
+        self._resting = 0
 
     def acceptance(self, evidence: Hashable, prior: float) -> float:
         """The chance that a token stands, if its ancestors do."""
@@ -45,6 +48,20 @@ class Estimates:
 
     def worth_drafting(self, batch_size: int) -> bool:
         return not self.costs.needs_plain_step and self.least_chance(batch_size) < DEAR
+
+    def rests(self, batch_size: int) -> bool:
+        """Ask once a step. The search takes longer with each sequence, and a step of a small model hardly does."""
+        self._resting = max(self._resting - 1, 0) if batch_size > 1 else 0
+        return self._resting > 0
+
+    def record_search(self, speedups: list[float], seconds: float) -> None:
+        """What each sequence's draft promises, as from `best_length`, and the time to find them all."""
+        if len(speedups) > 1 and self.costs.step_seconds:
+            size, cost = len(speedups), self.costs.relative[len(speedups)]
+            share = min(2 * seconds / (cost * self.costs.step_seconds), 0.3)  # judging takes about as long again
+            payoff = self._payoffs.get(size, 1.05)
+            self._payoffs[size] = payoff = payoff + (sum(speedups) / size * cost / (1 + share) - payoff) / 8
+            self._resting = REST + 1 if payoff < 1 else 0
 
     def best_length(self, draft: Draft, batch_size: int) -> tuple[int, float]:
         """How many of the draft's tokens promise the most tokens for the time, and that speed-up."""

@@ -3,6 +3,7 @@
 That may be none, so speculative decoding backs off by itself.
 """
 
+from time import perf_counter
 from typing import NamedTuple
 
 from nextoken.backends.base import MAX_DRAFT_TOKENS, Backend, QuantizedCopy
@@ -46,15 +47,18 @@ class Speculation:
             if self._table and any(sequence.request.max_tokens > 1 for sequence, _ in batch):
                 self._table.load()  # a first prefill waits for the compiler, which leaves the other cores free
             return {}
-        drafts = {}
+        drafts, speedups, began = {}, [], perf_counter()
+        searching = not self.estimates.rests(len(batch)) and self.estimates.worth_drafting(len(batch))
         for sequence, _ in batch:
             length = len(sequence.tokens)
             limit, tree = min(share, sequence.limit - length - 1), self._target.tree_room(length - 1) - 1
             if sequence.decoding and limit > 0 and not sequence.observed and pool.grow(sequence.table, length + limit):
                 branches = tree >= min(limit, LEAST_TREE)
-                drafts[sequence] = self._draft(
-                    sequence, Room(min(limit, tree) if branches else limit, branches, len(batch))
-                )
+                room = Room(min(limit, tree) if branches else limit, branches, len(batch))
+                drafts[sequence], speedup = self._draft(sequence, room, self.drafters if searching else [])
+                speedups.append(speedup)
+        if searching and len(speedups) == len(batch):
+            self.estimates.record_search(speedups, perf_counter() - began)
         return drafts
 
     def learn(self, batch_size: int, tokens: int, seconds: float) -> None:
@@ -65,10 +69,10 @@ class Speculation:
             self.estimates.record_verdicts(draft, sequence.tokens[length:])
         self._pending = []
 
-    def _draft(self, sequence: Sequence, room: Room) -> list[DraftToken]:
+    def _draft(self, sequence: Sequence, room: Room, drafters: list[Drafter]) -> tuple[list[DraftToken], float]:
         best, count, speedup = Draft([]), 0, 0.0
-        for drafter in self.drafters if self.estimates.worth_drafting(room.batch_size) else ():
+        for drafter in drafters:
             if (draft := drafter.propose(sequence, room, speedup)) is not None:
                 best, (count, speedup) = draft, self.estimates.best_length(draft, room.batch_size)
         self._pending.append((sequence, len(sequence.tokens), best))
-        return best.tokens[:count]
+        return best.tokens[:count], speedup
