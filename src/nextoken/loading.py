@@ -64,7 +64,7 @@ def load(
     context = context or (checkpoint.pooling.length if checkpoint.pooling else checkpoint.architecture.context)
     if draft is not None:
         require_task(checkpoint, "generate", "take a draft model")
-        if backend in ("cuda", "reference"):
+        if str(backend) in ("cuda", "reference"):
             raise OptionError(f"The {backend} back end takes no draft model; use backend='cpu'.", "draft")
     if checkpoint.pooling and str(precision) in CALIBRATED:
         cause = f"precision {precision} is calibrated on text that a model writes, and {checkpoint.name} writes none"
@@ -128,7 +128,7 @@ def _draft_head(
             checkpoint.weights,
             context,
             backend=backend,
-            precision="q8" if precision in (None, "exact", "bf16") else precision,
+            precision="q8" if precision is None or str(precision) in ("exact", "bf16") else precision,
             threads=threads,
             cache_bytes=cache_bytes,
             progress=progress,
