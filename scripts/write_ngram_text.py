@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import nextoken
+from nextoken.distillation.corpus import open_user_turn
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TARGET = Path(__file__).parents[1] / "src/nextoken/engine/speculative/ngram_text.txt"
@@ -22,7 +23,7 @@ def main():
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     model = nextoken.load(MODEL, "q8", threads=options.threads)
-    opening = model.encode(model.decode(model.chat_prompt("\0")).partition("\0")[0])
+    opening = open_user_turn(model.request)
     replies, tokens, seeds = {}, 0, count()
     while tokens < options.tokens:
         sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 48}

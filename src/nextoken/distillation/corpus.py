@@ -22,11 +22,17 @@ TOGETHER = 256  # questions written before they are answered
 _FREELY = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
+def open_user_turn(maker: RequestMaker) -> list[int]:
+    """The chat template up to a user's first word."""
+    tokenizer = maker.engine.tokenizer
+    return tokenizer.encode(tokenizer.decode(maker.conversation("\0").ids).partition("\0")[0])
+
+
 def own_prompts(maker: RequestMaker) -> Iterator[list[int]]:
     """Without end. A chat model asks itself questions, from an open user turn; any other model begins texts."""
     tokenizer, seeds = maker.engine.tokenizer, count()
     if chats := tokenizer.chat_template is not None:
-        opening = tokenizer.encode(tokenizer.decode(maker.conversation("\0").ids).partition("\0")[0])
+        opening = open_user_turn(maker)
     else:
         opening = (tokenizer.encode("\n") or [0]) if tokenizer.start_id is None else [tokenizer.start_id]
     most = min(QUESTION_TOKENS, maker.engine.context // 4)

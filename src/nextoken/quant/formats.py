@@ -59,10 +59,10 @@ def choose_formats(plan: Plan, weights: Weights, precision: str) -> dict[str, Fo
         elif precision == "bf16":
             formats[name] = Format("bfloat16", rounds_inputs=True)
         else:
-            formats[name] = _rotated(max(BITS[precision], HEAD_BITS if _is_head(plan, name) else 0))
+            formats[name] = rotated_format(max(BITS[precision], HEAD_BITS if _is_head(plan, name) else 0))
     if precision == "q6" and not keep:
         robust = (name for op in _matmuls(plan) if op.role in SIX_BIT_ROLES for name in matrices_of(op))
-        formats |= {name: _rotated(6) for name in robust if formats[name].rotated}
+        formats |= {name: rotated_format(6) for name in robust if formats[name].rotated}
     if precision == "q4" and not keep:
         _spend_spare_bytes(plan, formats)
     return formats
@@ -73,7 +73,7 @@ def rotated_grids(formats: dict[str, Format]) -> dict[str, Grid]:
     return {name: form.stored for name, form in formats.items() if form.rotated and isinstance(form.stored, Grid)}
 
 
-def _rotated(bits: int) -> Format:
+def rotated_format(bits: int) -> Format:
     return Format(Grid(bits, ROTATION), rotated=True)
 
 
@@ -103,7 +103,7 @@ def _spend_spare_bytes(plan: Plan, formats: dict[str, Format]) -> None:
     for names in _most_sensitive(plan):
         cost = sum(size(name, 5) - size(name, grids[name].bits) for name in names if name in grids)
         if 0 < cost <= spare:
-            formats.update(dict.fromkeys(names, _rotated(5)))
+            formats.update(dict.fromkeys(names, rotated_format(5)))
             spare -= cost
 
 

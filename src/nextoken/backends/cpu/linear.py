@@ -9,15 +9,15 @@ from nextoken.backends.cpu.kernels.jit import bind
 from nextoken.backends.cpu.layouts import PANEL, input_bytes
 from nextoken.backends.cpu.weights.store import Store
 from nextoken.graph.plan import Plan
-from nextoken.graph.weights import Grid, Tensor, Weights
-from nextoken.quant.formats import Format
+from nextoken.graph.weights import Tensor, Weights
+from nextoken.quant.formats import rotated_format
 from nextoken.quant.hadamard import ROTATION
 
 
 class PackedLinear:
     def __init__(self, weights: Floats) -> None:
         isa, (rows, width) = isas.choose(), weights.shape
-        store = Store(Plan((), {"matrix": weights.shape}), {"matrix": Format(Grid(8, ROTATION), rotated=True)}, isa)
+        store = Store(Plan((), {"matrix": weights.shape}), {"matrix": rotated_format(8)}, isa)
         store.fill(Weights({"matrix": Tensor.holding(weights)}), threads=1)
         matrix, self.nbytes = store.matrices["matrix"], store.size
         assert matrix.form.activations

@@ -51,7 +51,7 @@ class DraftHead:
         self.tap, self.seconds = tap, 0.0  # that a pass takes
         linears = [pack_linear(weights[name]) for name in MATRICES]
         self._project, self._carry, self._up, self._down, self._unembed = linears
-        self._centre, self._gain, self._bias = (weights[name].copy() for name in ("centre", "gain", "bias"))
+        self._centre, self._gain, self._bias = (weights[name] for name in ("centre", "gain", "bias"))
         self._embed, self._tokens = weights["embed"].astype(np.float16), [-1, *weights["tokens"].tolist()]
         self._rows = {token: row for row, token in enumerate(self._tokens)}
         self.weight_bytes = sum(linear.nbytes for linear in linears) + self._embed.nbytes
@@ -73,7 +73,6 @@ class DraftHead:
             return min(round(-2 * log2(weights.item(row) / total + 1e-9)), GRADES - 1)
 
         grades = {token: grade(self._rows.get(token, OTHER)) for token in asked}
-        weights[OTHER] = 0
         for _ in range(FOLLOWERS):
             row = int(weights[1:].argmax()) + 1
             grades.setdefault(self._tokens[row], grade(row))
